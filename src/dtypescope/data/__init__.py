@@ -1,0 +1,31 @@
+"""A training step as plain, frozen data, and its JSON format. Imports nothing heavy."""
+
+from dtypescope.data.context import Engine, Environment, Magnitudes, Memory
+from dtypescope.data.facts import Facts, Finding, Severity
+from dtypescope.data.ops import Call, Event, Failure, Op, Operand, Phase, Region, Source
+from dtypescope.data.params import Arrival, Buffer, GradState, Optimizer, Param, Tie, Update
+
+__all__ = [
+    "Arrival",
+    "Buffer",
+    "Call",
+    "Engine",
+    "Environment",
+    "Event",
+    "Facts",
+    "Failure",
+    "Finding",
+    "GradState",
+    "Magnitudes",
+    "Memory",
+    "Op",
+    "Operand",
+    "Optimizer",
+    "Param",
+    "Phase",
+    "Region",
+    "Severity",
+    "Source",
+    "Tie",
+    "Update",
+]

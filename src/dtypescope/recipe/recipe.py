@@ -1,0 +1,192 @@
+"""`Recipe`: everything that decides one training step, as a frozen and validated value."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dtypescope.errors import RecipeError
+from dtypescope.recipe.cards import CARDS, find_card
+
+CHOICES = {
+    "load_dtype": ("auto", "fp32", "fp16", "bf16"),
+    "amp": ("off", "fp16", "bf16"),
+    "checkpointing": ("off", "reentrant", "non-reentrant"),
+    "quantization": ("off", "8bit", "4bit"),
+    "optimizer": ("adamw", "adamw-fused", "adamw-8bit", "adafactor", "sgd"),
+    "task": ("auto", "causal-lm", "seq2seq", "classification"),
+    "engine": ("off", "ddp", "fsdp2", "zero1", "zero2", "zero3"),
+    "zero_quantized": ("off", "weights", "nontrainable"),
+}
+_FLAGS = ("lora", "upcast_trainable", "upcast_adapters", "miniature", "trust_remote_code")
+_MINIMUM = {"steps": 1, "seed": 0, "batch_size": 1, "seq_len": 2, "lora_rank": 1, "ranks": 1}
+
+
+@dataclass(frozen=True)
+class CustomModel:
+    """Your own model, to use as `Recipe(model=...)`.
+
+    `build(dtype)` returns a new module in that `torch.dtype`. `batch` is a tensor, a tuple or a dict.
+    `loss(model, batch)` returns the loss; without it, the model's output (or its `.loss`) is the loss.
+    """
+
+    build: Callable[[Any], Any]
+    batch: Any = field(compare=False, repr=False)
+    loss: Callable[[Any, Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.build) or hasattr(self.build, "named_parameters"):
+            raise RecipeError("CustomModel needs a function that takes a dtype and builds a new model each time.")
+        if self.loss is not None and not callable(self.loss):
+            raise RecipeError("CustomModel's loss must be a function of (model, batch).")
+
+    def __str__(self) -> str:
+        return f"custom:{getattr(self.build, '__name__', 'model')}"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where one setting of a recipe came from."""
+
+    setting: str
+    reason: str  # "LLaMA-Factory's default", or "fp16: true"
+    framework: str
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    """What reading configs learnt beside the settings. It never changes what runs."""
+
+    frameworks: tuple[str, ...] = ()  # the one that drives training first
+    origins: tuple[Origin, ...] = ()
+    keys: dict[str, str] = field(default_factory=dict)  # precision-related keys as typed, for diffs
+    unmodelled: tuple[str, ...] = ()
+    conflicts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """One training step's settings. `recipe.replace(amp="bf16")` makes a changed copy."""
+
+    model: str | CustomModel = "tiny:mistral"
+    _: dataclasses.KW_ONLY
+    load_dtype: str = "fp32"
+    amp: str = "off"
+    lora: bool = False
+    modules_to_save: tuple[str, ...] = ()  # like the other LoRA settings, idle while lora is off
+    checkpointing: str = "off"
+    quantization: str = "off"
+    upcast_trainable: bool = False
+    lr: float = 1e-4
+    steps: int = 1
+    seed: int = 0
+    batch_size: int = 1
+    seq_len: int = 32
+    hardware: str = "auto"
+    miniature: bool = False
+    lora_rank: int = 8
+    lora_targets: tuple[str, ...] = ()  # empty: peft's choice for the model; or ("all-linear",)
+    upcast_adapters: bool = True  # peft's autocast_adapter_dtype
+    optimizer: str = "adamw"
+    max_grad_norm: float = 1.0  # 0 turns clipping off
+    task: str = "auto"
+    text: tuple[str, ...] = ()  # never saved in a trace
+    engine: str = "off"
+    ranks: int = 2  # idle while engine is off
+    zero_quantized: str = "off"  # ZeRO++ quantised weights; idle unless engine is zero3
+    trust_remote_code: bool = False
+    provenance: Provenance | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        tidy: dict[str, object] = {"model": _model(self.model), "hardware": hardware_name(self.hardware)}
+        for name, choices in CHOICES.items():
+            _require_choice(name, getattr(self, name), choices)
+        for name in _FLAGS:
+            if not isinstance(getattr(self, name), bool):
+                raise RecipeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        for name, least in _MINIMUM.items():
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**63:
+                raise RecipeError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+        for name in ("lr", "max_grad_norm"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise RecipeError(f"{name} must be a finite number, at least 0, not {value!r}.")
+            tidy[name] = float(value)
+        for name in ("modules_to_save", "lora_targets", "text"):
+            tidy[name] = _strings(name, getattr(self, name))
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+
+    def replace(self, **changes: Any) -> Recipe:
+        """A copy with these settings changed."""
+        for name in changes.keys() - {"provenance"}:
+            _require_choice("setting", name, SETTINGS)
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        changed = [f"{name}={new!r}" for name, (_, new) in differences(Recipe(self.model), self).items()]
+        return f"Recipe({', '.join([f'model={str(self.model)!r}', *changed])})"
+
+
+SETTINGS = tuple(item.name for item in dataclasses.fields(Recipe) if item.compare)
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The settings that differ, each with its old and new value."""
+    pairs = {name: (getattr(old, name), getattr(new, name)) for name in SETTINGS}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def hardware_name(value: object) -> str:
+    """The standard spelling of "auto", "cpu" or a card."""
+    if isinstance(value, str):
+        if value.lower() in ("auto", "cpu"):
+            return value.lower()
+        if card := find_card(value):
+            return card.name
+    raise _not_a_choice("hardware", value, ("auto", "cpu", *CARDS))
+
+
+def _model(value: object) -> str | CustomModel:
+    if isinstance(value, CustomModel):
+        return value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str) and value.strip():
+        return value.strip()
+    shown = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
+    raise RecipeError(f'model must be a Hub id, a folder, "tiny:<model_type>" or a CustomModel, not {shown}.')
+
+
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    strings = tuple(item for item in items if isinstance(item, str) and item.strip())
+    if len(strings) != len(items):
+        raise RecipeError(f"{name} must be a list of non-empty strings, not {value!r:.80}.")
+    return strings
+
+
+def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise _not_a_choice(name, value, choices)
+
+
+_OTHER_SPELLINGS = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32", "false": "off"}
+
+
+def _not_a_choice(name: str, value: object, choices: tuple[str, ...]) -> RecipeError:
+    typed = str(value).lower().removeprefix("torch.")
+    close = difflib.get_close_matches(_OTHER_SPELLINGS.get(typed, typed), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return RecipeError(f"Unknown {name} {value!r}.{hint} The choices are: {', '.join(choices)}.")
