@@ -1,0 +1,188 @@
+"""Shrink a transformers config, given as a dict.
+
+Rules go by what a setting is called, never by the model's type, so that they also fit types that don't exist yet.
+Sizes change; flags, names and the order of layer kinds don't.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+Settings = dict[str, Any]
+
+WIDTH, HEADS, VOCABULARY, EXPERTS = 64, 4, 256, 4
+HEAD_SIZE = WIDTH // HEADS
+
+_WIDTH = re.compile(r"hidden_size|d_model|n_embd|n_embed|dim|emb_dim|embed_dim|embedding_dim")
+_DEPTH = re.compile(
+    r"(conf_|n_|num_)?(hidden_|encoder_|decoder_|input_|output_|recurrent_|global_)?layers?(_per_stack)?|depth|num_blocks"
+)
+_HEADS = re.compile(r"(.*_)?(n|num|attention|kv|key|value)_?heads?(_per_layer)?|num_query_groups")
+_SHARED_HEADS = re.compile(r".*(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)")
+_HEAD_SIZE = re.compile(r"(.*_)?(head_?dim|head_size|d_head|dim_head|d_kv|kv_channels)")
+_EXPERTS = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num")
+_CHOSEN_EXPERTS = re.compile(r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token")
+_FEED_FORWARD = re.compile(
+    r".*(intermediate_size|ffn_dim|ffn_hidden_size|feed_forward_size|ff_dim|mlp_dim).*|d_ff|dff|dim_ff|[dn]_inner"
+)
+_OTHER_WIDTH = re.compile(r".*(_size|_dim|_width|_rank|_lowrank|_channels?|_state|_dimension|_size_global)")
+_NOT_A_WIDTH = re.compile(r".*(window|chunk|block|image|patch|crop|pool|kernel|group|batch|context|stride).*")
+_VOCABULARY = re.compile(r".*(vocab_size|_vocab$|codebook_size).*")
+_TOKEN = re.compile(r".*_token_(id|ids|index)|(pad|bos|eos|unk|mask)_index|vocab_offset")
+_LAYER_INDICES = re.compile(r".*(_layers|_layer_ids|_idxs|_indexes|_indices|_layer_idx)")
+# A layer kind that first appears at this index, or once in this many layers.
+_FIRST_OF_A_KIND = re.compile(
+    r"first_k_dense_replace|(num|n)_dense_layers|.*layer_(start_index|offset|index_start)|.*dense_layers?_idx"
+)
+_PERIOD = re.compile(r".*(every_n_layers|layer_interval|sparse_step|layer_step|layer_freq|window_pattern)")
+
+
+def shrunk(settings: Settings) -> Settings:
+    """A small version of these settings, sub-configs included."""
+    return _shrunk(settings, _first(settings, _WIDTH), _vocabulary(settings))
+
+
+def _shrunk(old: Settings, width: int | None, vocabulary: int | None) -> Settings:
+    width = _first(old, _WIDTH) or width
+    vocabulary = _vocabulary(old) or vocabulary
+    new = {}
+    for name, value in old.items():
+        if isinstance(value, dict) and name not in ("id2label", "label2id", "quantization_config"):
+            new[name] = _shrunk(value, width, vocabulary)
+        elif not isinstance(name, str):
+            new[name] = value
+        elif isinstance(value, list | tuple):
+            new[name] = [_size(name, item, old, width, vocabulary) for item in value]
+        else:
+            new[name] = _size(name, value, old, width, vocabulary)
+    _cut_layers(old, new)
+    _mend(old, new)
+    return new
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+def _first(settings: Settings, pattern: re.Pattern[str]) -> int | None:
+    """The value of the first alternative of `pattern` that is set."""
+    return next((settings[name] for name in pattern.pattern.split("|") if _is_count(settings.get(name))), None)
+
+
+def _vocabulary(settings: Settings) -> int | None:
+    holder = settings.get("text_config") or settings
+    return holder["vocab_size"] if _is_count(holder.get("vocab_size")) else None
+
+
+def _size(name: str, value: Any, old: Settings, width: int | None, vocabulary: int | None) -> Any:
+    if not _is_count(value):
+        return value
+    if _TOKEN.fullmatch(name):
+        return _token(value, vocabulary)
+    if _HEADS.fullmatch(name):
+        return _heads(name, value, old)
+    if _WIDTH.fullmatch(name):
+        return WIDTH
+    for pattern, most in [
+        (_VOCABULARY, VOCABULARY),
+        (_HEAD_SIZE, HEAD_SIZE),
+        (_EXPERTS, EXPERTS),
+        (_CHOSEN_EXPERTS, EXPERTS // 2),
+        (_FEED_FORWARD, 2 * WIDTH),
+    ]:
+        if pattern.fullmatch(name):
+            return min(value, most)
+    if _OTHER_WIDTH.fullmatch(name) and not _NOT_A_WIDTH.fullmatch(name):
+        # A projection that exists only where two widths differ must neither appear nor vanish.
+        if width and value % width == 0:
+            return WIDTH * min(value // width, 2)
+        return min(value, WIDTH // 2)
+    return value
+
+
+def _token(token: int, vocabulary: int | None) -> int:
+    if token < VOCABULARY or not vocabulary:
+        return token
+    return VOCABULARY - 1 - (vocabulary - 1 - token) % (VOCABULARY // 2)  # neighbours stay distinct
+
+
+def _heads(name: str, value: int, old: Settings) -> int:
+    if not _SHARED_HEADS.fullmatch(name):
+        return HEADS if value > 1 else 1
+    prefix = name.partition("_")[0]
+    counts = {
+        other: count
+        for other, count in old.items()
+        if _is_count(count) and _HEADS.fullmatch(other) and not _SHARED_HEADS.fullmatch(other)
+    }
+    queries = next((count for other, count in counts.items() if other.startswith(prefix)), None)
+    if value == (queries or next(iter(counts.values()), None)):
+        return HEADS if value > 1 else 1
+    return min(value, HEADS // 2)
+
+
+def _cut_layers(old: Settings, new: Settings) -> None:
+    """Keep the shortest run of first layers that has every kind of layer, so rules about indices still hold."""
+    depths = {name: value for name, value in old.items() if _is_count(value) and _DEPTH.fullmatch(str(name))}
+    if not depths:
+        return
+    lists = {name: value for name, value in old.items() if isinstance(value, list | tuple) and value}
+    per_layer = [name for name, value in lists.items() if len(value) in depths.values() and len(value) > 2]
+    indices = [
+        name
+        for name, value in lists.items()
+        if name not in per_layer and _LAYER_INDICES.fullmatch(name) and all(type(item) is int for item in value)
+    ]
+    full = max(depths.values())
+    columns = [[str(item) for item in lists[name]] for name in per_layer]
+    columns += [[str(layer in lists[name]) for layer in range(full)] for name in indices]
+    # A list with many different values holds a number per layer, not a kind.
+    needed = [column.index(kind) + 1 for column in columns if len(set(column)) <= 4 for kind in set(column)]
+    for name, value in old.items():
+        if _is_count(value) and _FIRST_OF_A_KIND.fullmatch(name):
+            needed.append(value + 1)
+        elif _is_count(value) and _PERIOD.fullmatch(name):
+            needed.append(value)
+    depth = max([2, *needed])
+    if _is_count(old.get("num_kv_shared_layers")):  # the last layers borrow keys and values from one of each kind
+        new["num_kv_shared_layers"] = min(depth, old["num_kv_shared_layers"])
+        depth += new["num_kv_shared_layers"]
+    new.update({name: min(value, depth) for name, value in depths.items()})
+    new.update({name: new[name][:depth] for name in per_layer})
+    new.update({name: [layer for layer in lists[name] if layer < depth] for name in indices})
+    for name, value in old.items():
+        if _is_count(value) and re.fullmatch(r".*layer_(end_index|index_end)", name):
+            new[name] = min(value, depth - 1)
+    if isinstance(old.get("per_layer_config"), dict):
+        new["per_layer_config"] = {key: item for key, item in new["per_layer_config"].items() if int(key) < depth}
+
+
+def _mend(old: Settings, new: Settings) -> None:
+    """Restore the equations that hold between settings."""
+
+    def has(*names: str) -> bool:
+        return all(_is_count(old.get(name)) for name in names)
+
+    for name in ("qk_rope_head_dim", "rotary_dim"):
+        if has(name):
+            new[name] = min(old[name], HEAD_SIZE // 2)
+    if has("qk_rope_head_dim") and old.get("head_dim") == old["qk_rope_head_dim"]:
+        new["head_dim"] = new["qk_rope_head_dim"]
+    if has("qk_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"):
+        new["qk_head_dim"] = new["qk_nope_head_dim"] + new["qk_rope_head_dim"]
+    if has("n_group", "topk_group") and old["n_group"] > 1:
+        new["n_group"], new["topk_group"] = 2, 1
+    # State-space layers: heads × head size = expansion × width.
+    for heads, size, expand in [
+        ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
+        ("n_mamba_heads", "mamba_headdim", "mamba_expand"),
+        ("num_heads", "head_dim", "expand"),
+    ]:
+        if has(heads, size, expand):
+            new[heads] = old[expand] * WIDTH // new[size]
+            if has("mamba_d_ssm"):
+                new["mamba_d_ssm"] = old[expand] * WIDTH
+    for name in ("n_groups", "mamba_n_groups", "mamba_ngroups", "o_groups"):
+        if has(name):
+            new[name] = min(old[name], 2)
