@@ -1,0 +1,1 @@
+"""A trace as HTML, SVG, text and figures. Imports nothing heavy."""
