@@ -1,0 +1,160 @@
+"""Every private PyTorch API that the emulation needs, behind one self-check."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _python_dispatch
+
+from dtypescope.errors import DtypescopeError
+
+Op = Any  # a torch._ops.OpOverload
+Arguments = dict[str, Any]
+Kernel = Callable[..., Any]
+
+_NEEDED = [
+    (torch._C, "_dispatch_get_registrations_for_dispatch_key"),
+    (torch._C, "_ExcludeDispatchKeyGuard"),
+    (torch._C, "DisableTorchFunction"),
+    (torch.Tensor, "_make_wrapper_subclass"),
+    (torch.library, "_scoped_library"),
+    (torch.library, "get_kernel"),
+    (torch.amp.autocast_mode, "_cast"),
+    (_python_dispatch, "_disable_current_modes"),
+]
+
+
+class Decision(NamedTuple):
+    """What an autocast kernel did with a call."""
+
+    op: Op  # the overload that it went on to call
+    casts: tuple[tuple[str, int | None, torch.dtype], ...]  # in order: argument, place in a list, new dtype
+    added: Arguments  # arguments that it supplied, such as dtype=torch.float32
+
+
+@functools.cache
+def self_check() -> None:
+    """Fails clearly on a PyTorch whose internals have moved."""
+    try:
+        for owner, name in _NEEDED:
+            getattr(owner, name)
+        matrix = torch.empty(0, dtype=torch.float32, device="cpu")
+        casts = decide(torch.ops.aten.mm.default, {"self": matrix, "mat2": matrix}, "cuda", torch.float16).casts
+        if [dtype for *_, dtype in casts] != [torch.float16] * 2:
+            raise RuntimeError("CUDA's autocast kernel for mm didn't cast its inputs")
+    except Exception as error:
+        raise DtypescopeError(
+            f"CUDA can't be emulated with torch {torch.__version__}: {error}. "
+            'Use hardware="cpu", or a version of torch from 2.10 to 2.13.'
+        ) from error
+
+
+def autocast_ops(device: str) -> set[Op]:
+    """The ATen ops that have an autocast kernel for "cpu" or "cuda"."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device.upper()}")
+    return {aten(name.removeprefix("aten::")) for name in names if name.startswith("aten::")}
+
+
+def aten(name: str) -> Op:
+    """The overload for "sum" or "sum.dim_IntList"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+@functools.cache
+def argument_types(op: Op) -> dict[str, str]:
+    """Each argument's name and type, such as "Optional[Tensor]", in order."""
+    return {argument.name: str(argument.real_type) for argument in op._schema.arguments}
+
+
+def named(op: Op, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    return dict(zip(argument_types(op), args, strict=False), **kwargs)
+
+
+def register(stack: ExitStack[Any], key: str, kernels: dict[Op, Kernel], *, with_keyset: bool = False) -> None:
+    """Overrides ATen kernels until the stack closes."""
+    library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns that a kernel is being overridden
+        for op, kernel in kernels.items():
+            library.impl(op, kernel, key, with_keyset=with_keyset)
+
+
+def wrap_cpu_kernels(stack: ExitStack[Any], wrappers: dict[Op, Kernel]) -> None:
+    """Calls `wrapper(native, *args, **kwargs)` in place of each CPU kernel, below every dispatch mode."""
+
+    def around(native: Any, wrapper: Kernel) -> Kernel:
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with unobserved():
+                return wrapper(functools.partial(native.call_boxed, keys), *args, **kwargs)
+
+        return kernel
+
+    kernels = {op: around(torch.library.get_kernel(op, "CPU"), wrapper) for op, wrapper in wrappers.items()}
+    register(stack, "CPU", kernels, with_keyset=True)
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Hides calls from `__torch_function__`, which never sees what a C++ kernel does."""
+    return torch._C.DisableTorchFunction()
+
+
+def below_autocast() -> AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+class _Decided(BaseException):
+    """Carries the call that an autocast kernel made out of the dispatcher, before anything is computed."""
+
+
+class _Probe(torch.Tensor):
+    """A tensor with no storage that claims to be on a device, and logs the casts that are asked of it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    place: tuple[str, int | None]
+    log: list[Any]
+
+    @staticmethod
+    def make(dtype: torch.dtype, device: torch.device | str, place: tuple[str, int | None], log: list[Any]) -> _Probe:
+        probe = torch.Tensor._make_wrapper_subclass(_Probe, (1,), dtype=dtype, device=torch.device(device))
+        probe.place, probe.log = place, log
+        return probe
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is not torch.ops.aten.to.dtype:
+            raise _Decided(op, named(op, args, kwargs or {}))
+        source, dtype = args[:2]
+        source.log.append((*source.place, dtype))
+        return cls.make(dtype, source.device, source.place, source.log)
+
+
+def decide(op: Op, arguments: Arguments, device: str, half: torch.dtype) -> Decision:
+    """Asks the autocast kernel of "cuda" or "cpu" what it would do. It raises where that kernel raises."""
+    log: list[Any] = []
+
+    def stand_in(value: Any, name: str, index: int | None = None) -> Any:
+        if isinstance(value, torch.Tensor):
+            return _Probe.make(value.dtype, f"{device}:0", (name, index), log)
+        return [stand_in(item, name, place) for place, item in enumerate(value)] if isinstance(value, list) else value
+
+    was_on, was_dtype = torch._C.is_autocast_enabled(device), torch._C.get_autocast_dtype(device)
+    # In inference mode, composite ops reach the probe whole, and autograd never sees a CUDA tensor.
+    with _python_dispatch._disable_current_modes(), unobserved(), torch.inference_mode():
+        try:
+            torch._C.set_autocast_enabled(device, True)
+            torch._C.set_autocast_dtype(device, half)
+            op(**{name: stand_in(value, name) for name, value in arguments.items()})
+        except _Decided as decided:
+            target, passed = decided.args
+            added = {name: value for name, value in passed.items() if name == "dtype" or name not in arguments}
+            return Decision(target, tuple(log), added)
+        finally:
+            torch._C.set_autocast_enabled(device, was_on)
+            torch._C.set_autocast_dtype(device, was_dtype)
+    return Decision(op, (), {})
