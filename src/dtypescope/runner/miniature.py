@@ -21,6 +21,19 @@ from dtypescope.errors import RecipeError
 from dtypescope.runner.shrinking import shrunk
 
 MOST_PARAMETERS = 30_000_000
+# Some default configs don't build: they leave blank what every checkpoint fills in.
+_BLANKS = {
+    "head_dim": 128,
+    "num_key_value_heads": 2,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "default_language": "en_XX",
+}
+_MISSING_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dbrx": {"attn_config": {"rope_theta": 500000.0, "clip_qkv": 8.0}},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+}
 
 
 def tiny_config(model_type: str) -> Any:
@@ -62,7 +75,7 @@ def _tiny_config(model_type: str) -> Any:
         hint = f"Did you mean {' or '.join(f'tiny:{name}' for name in close)}?" if close else "Try tiny:mistral."
         raise RecipeError(f"transformers {transformers.__version__} has no model type {model_type!r}. {hint}")
     with _explained(model_type, "transformers has no usable default config for it"):
-        config = transformers.AutoConfig.for_model(model_type)
+        config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_MISSING_DEFAULTS.get(model_type, {})))
     if model_class(config) is None:
         raise RecipeError(
             f"tiny:{model_type} isn't a causal LM, a seq2seq model or a text classifier. "
@@ -70,6 +83,13 @@ def _tiny_config(model_type: str) -> Any:
         )
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0  # checkpoints set it; defaults don't
+    try:
+        return shrink(config)
+    except RecipeError:
+        blanks = {name: value for name, value in _BLANKS.items() if config.to_dict().get(name, value) is None}
+        if not blanks:
+            raise
+    config.update(blanks)
     return shrink(config)
 
 
@@ -82,9 +102,10 @@ def _try_out(config: Any) -> None:
         if size > MOST_PARAMETERS:
             raise _refusal(config.model_type, f"it still has {size:,} parameters after shrinking")
         with _explained(config.model_type, "it doesn't run on token ids alone"), torch.no_grad(), torch.device("cpu"):
-            tokens = torch.arange(3, 35).unsqueeze(0)
-            inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
-            build(config).train()(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **inputs)
+            model, tokens = build(config).train(), torch.arange(3, 35).unsqueeze(0)
+            labels = None if "Classification" in type(model).__name__ else tokens
+            model.config.use_cache = False
+            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=labels)
 
 
 @contextmanager

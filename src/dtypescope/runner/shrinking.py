@@ -15,11 +15,9 @@ WIDTH, HEADS, VOCABULARY, EXPERTS = 64, 4, 256, 4
 HEAD_SIZE = WIDTH // HEADS
 
 _WIDTH = re.compile(r"hidden_size|d_model|n_embd|n_embed|dim|emb_dim|embed_dim|embedding_dim")
-_DEPTH = re.compile(
-    r"(conf_|n_|num_)?(hidden_|encoder_|decoder_|input_|output_|recurrent_|global_)?layers?(_per_stack)?|depth|num_blocks"
-)
+_DEPTH = re.compile(r"(conf_|n_|num_)?(hidden_|encoder_|decoder_|global_)?layers?(_per_stack)?|depth|num_blocks")
 _HEADS = re.compile(r"(.*_)?(n|num|attention|kv|key|value)_?heads?(_per_layer)?|num_query_groups")
-_SHARED_HEADS = re.compile(r".*(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)")
+_SHARED_HEADS = re.compile(r".*(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)|index_num_heads")
 _HEAD_SIZE = re.compile(r"(.*_)?(head_?dim|head_size|d_head|dim_head|d_kv|kv_channels)")
 _EXPERTS = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num")
 _CHOSEN_EXPERTS = re.compile(r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token")
@@ -33,9 +31,9 @@ _TOKEN = re.compile(r".*_token_(id|ids|index)|(pad|bos|eos|unk|mask)_index|vocab
 _LAYER_INDICES = re.compile(r".*(_layers|_layer_ids|_idxs|_indexes|_indices|_layer_idx)")
 # A layer kind that first appears at this index, or once in this many layers.
 _FIRST_OF_A_KIND = re.compile(
-    r"first_k_dense_replace|(num|n)_dense_layers|.*layer_(start_index|offset|index_start)|.*dense_layers?_idx"
+    r"first_k_dense_replace|(num|n)_dense_layers|.*layer_(start_index|offset)|.*dense_layers?_idx"
 )
-_PERIOD = re.compile(r".*(every_n_layers|layer_interval|sparse_step|layer_step|layer_freq|window_pattern)")
+_PERIOD = re.compile(r".*(every_n_layers|layer_interval|sparse_step|layer_step|layer_freq|window_pattern|index_end)")
 
 
 def shrunk(settings: Settings) -> Settings:
@@ -144,6 +142,11 @@ def _cut_layers(old: Settings, new: Settings) -> None:
             needed.append(value + 1)
         elif _is_count(value) and _PERIOD.fullmatch(name):
             needed.append(value)
+    # Patterns that repeat, and layers that share their weights with an earlier one.
+    needed += [len(lists["block_types"])] if "block_types" in lists else []
+    needed += [
+        column.index("hybrid", column.index("hybrid") + 1) + 1 for column in columns if column.count("hybrid") > 1
+    ]
     depth = max([2, *needed])
     if _is_count(old.get("num_kv_shared_layers")):  # the last layers borrow keys and values from one of each kind
         new["num_kv_shared_layers"] = min(depth, old["num_kv_shared_layers"])
@@ -152,7 +155,7 @@ def _cut_layers(old: Settings, new: Settings) -> None:
     new.update({name: new[name][:depth] for name in per_layer})
     new.update({name: [layer for layer in lists[name] if layer < depth] for name in indices})
     for name, value in old.items():
-        if _is_count(value) and re.fullmatch(r".*layer_(end_index|index_end)", name):
+        if _is_count(value) and name.endswith("layer_end_index"):
             new[name] = min(value, depth - 1)
     if isinstance(old.get("per_layer_config"), dict):
         new["per_layer_config"] = {key: item for key, item in new["per_layer_config"].items() if int(key) < depth}
@@ -171,8 +174,14 @@ def _mend(old: Settings, new: Settings) -> None:
         new["head_dim"] = new["qk_rope_head_dim"]
     if has("qk_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"):
         new["qk_head_dim"] = new["qk_nope_head_dim"] + new["qk_rope_head_dim"]
-    if has("n_group", "topk_group") and old["n_group"] > 1:
-        new["n_group"], new["topk_group"] = 2, 1
+    for groups in ("n_group", "num_expert_group"):
+        if has(groups, "topk_group") and old[groups] > 1:
+            new[groups], new["topk_group"] = 2, 1
+    if old.get("attention_types") and "attention_layers" in new:
+        new["attention_types"] = [[new["attention_layers"], 1]]
+    for name in ("rope_parameters", "rope_scaling"):
+        if isinstance(new.get(name), dict):
+            _mend_rotary(new[name], new[name].get("partial_rotary_factor") or old.get("partial_rotary_factor") or 1)
     # State-space layers: heads × head size = expansion × width.
     for heads, size, expand in [
         ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
@@ -186,3 +195,14 @@ def _mend(old: Settings, new: Settings) -> None:
     for name in ("n_groups", "mamba_n_groups", "mamba_ngroups", "o_groups"):
         if has(name):
             new[name] = min(old[name], 2)
+
+
+def _mend_rotary(rotary: Settings, share: float) -> None:
+    """These lists have an entry for each rotary frequency, or add up to their number."""
+    frequencies = int(HEAD_SIZE * share) // 2
+    for name in ("long_factor", "short_factor"):
+        if rotary.get(name):
+            rotary[name] = rotary[name][:frequencies]
+    if sections := rotary.get("mrope_section"):
+        rest = [frequencies // len(sections)] * (len(sections) - 1)
+        rotary["mrope_section"] = [frequencies - sum(rest), *rest]
