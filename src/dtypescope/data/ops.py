@@ -35,7 +35,7 @@ class Operand(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
-    op: int | None  # the op that last wrote its values; None for a parameter or buffer
+    op: int | None  # the op that last wrote or detached it; None for a parameter or buffer used as it is
     name: str | None  # its key in Facts.params or Facts.buffers
     requires_grad: bool
 
@@ -130,7 +130,6 @@ class Event:
     roots: tuple[Operand, ...] = ()  # what backward started from
     loss: float | None = None  # before scaling
     scale: float | None = None  # the loss scale in force
-    input_gradients: bool = False  # backward also gave a gradient to a tensor that isn't a parameter
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +146,7 @@ class Failure:
     operands: tuple[Operand, ...] = ()  # the op's inputs, or else the tensors on the failing line
     source: int | None = None  # the innermost line outside torch
     raised_at: int | None = None  # the innermost line of all
+    inference_tensors: tuple[str, ...] = ()  # how the failing line spells those made in inference_mode
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"

@@ -12,8 +12,8 @@ class Arrival(NamedTuple):
     """A gradient that one backward pass gave to a parameter, with the loss scale divided out."""
 
     event: int
-    norm: float
-    peak: float
+    norm: float | None  # None if it had no values to read
+    peak: float | None
     carried: bool  # it was added to a non-zero gradient already there
 
 

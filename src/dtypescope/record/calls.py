@@ -1,0 +1,108 @@
+"""Observes module calls. It wraps `Module.__call__`'s inside, so no hook is ever put on the user's modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtypescope.data import Call
+from dtypescope.record import private
+from dtypescope.record.catalogue import unwrap
+from dtypescope.record.patches import Observation, Patches
+from dtypescope.record.sources import stack
+from dtypescope.record.tape import Tape
+
+MAX_QUIET_PASSES = 8  # evaluation and generation repeat the same pass, and would use up the op limit
+
+
+class CallObserver:
+    def __init__(self, tape: Tape, before_pass: Callable[[nn.Module], None]) -> None:
+        self.tape, self.before_pass = tape, before_pass
+        self.last_root: nn.Module | None = None
+        self._quiet_passes = 0
+        self._stages_then = 0
+
+    def install(self, patches: Patches) -> None:
+        patches.observe(nn.Module, private.MODULE_CALL, self._call)
+
+    def _call(self, args: Any, kwargs: Any) -> Observation:
+        tape, module = self.tape, args[0]
+        if tape.running or tape.backward_depth:
+            if tape.recording:
+                yield from self._record(module, args, kwargs)
+            return
+        if unwrap(module) is not module and not isinstance(module, nn.DataParallel):
+            return
+        self._start_pass(module)
+        if not tape.active:
+            return
+        if tape.recording and not self._enough_quiet_passes():
+            yield from self._record(module, args, kwargs)
+            return
+        was_recording, tape.recording = tape.recording, False
+        tape.running.append(module)
+        yield
+        tape.running.pop()
+        tape.recording = was_recording
+
+    def _start_pass(self, module: nn.Module) -> None:
+        tape = self.tape
+        if tape.catalogue.model is None and next(module.parameters(), None) is not None:
+            self.last_root = module
+            tape.recording = not tape.truncated
+            if torch.is_grad_enabled() and (hasattr(module, "peft_config") or _trains(module)):
+                tape.catalogue.model = _owner(unwrap(module))
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            tape.truncated = True
+            tape.note("DataParallel runs forward in threads that can't be traced. Use one GPU, or DDP, to see the ops.")
+        self.before_pass(module)
+
+    def _enough_quiet_passes(self) -> bool:
+        if len(self.tape.stages) != self._stages_then:
+            self._stages_then, self._quiet_passes = len(self.tape.stages), 0
+        if torch.is_grad_enabled():
+            return False
+        self._quiet_passes += 1
+        if self._quiet_passes <= MAX_QUIET_PASSES:
+            return False
+        self.tape.note(f"Of the passes without gradients between steps, only the first {MAX_QUIET_PASSES} are shown.")
+        return True
+
+    def _record(self, module: nn.Module, args: Any, kwargs: Any) -> Observation:
+        tape = self.tape
+        name = tape.catalogue.module_names.get(id(module))
+        if name is None:
+            name = tape.catalogue.name_module(module, tape.running[-1] if tape.running else None)
+        index, parent, first_op = len(tape.calls), tape.call, len(tape.rows)
+        inputs = tape.operands((*args[1:], *kwargs.values()))
+        phase: Any = "recompute" if tape.backward_depth else "forward"
+        head = (name, type(module).__name__, parent, phase, bool(module.training), first_op)
+        tape.calls.append(Call(*head, first_op, inputs, (), False))
+        tape.running.append(module)
+        tape.call = index
+        result, error = yield
+        try:
+            if error is not None:
+                tape.saw(error)
+            outputs = tape.operands(result)
+            tape.calls[index] = Call(*head, len(tape.rows), inputs, outputs, error is None)
+        finally:
+            tape.running.pop()
+            tape.call = parent
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _owner(module: nn.Module) -> nn.Module:
+    """The outermost module whose method is running and that holds `module`, such as a LightningModule."""
+    for frame in stack():
+        if frame.f_code.co_varnames[:1] == ("self",):
+            holder = frame.f_locals.get("self")
+            if isinstance(holder, nn.Module) and any(part is module for part in unwrap(holder).modules()):
+                module = unwrap(holder)
+    return module

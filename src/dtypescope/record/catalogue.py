@@ -1,0 +1,143 @@
+"""Names for the modules, parameters and buffers that a step touches, in the model or outside it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+_ENGINE_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+
+
+@dataclass(eq=False, slots=True)
+class Leaf:
+    """A named parameter or buffer. An engine's temporary copy of a parameter shares the parameter's leaf."""
+
+    name: str
+    tensor: torch.Tensor
+    is_buffer: bool = False
+    registered: bool = False
+    aliases: list[str] = field(default_factory=list)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module inside a data-parallel wrapper."""
+    while any(base.__name__ in _ENGINE_WRAPPERS for base in type(model).__mro__):
+        model = model.get_submodule("module")
+    return model
+
+
+class Catalogue:
+    def __init__(self, model: nn.Module | None) -> None:
+        self.model = None if model is None else unwrap(model)
+        self.leaves: dict[str, Leaf] = {}
+        self.leaf_by_id: dict[int, Leaf] = {}
+        self.module_names: dict[int, str] = {}
+        self.module_kinds: dict[str, str] = {}
+        self.stale = True  # the model may have changed since `refresh`
+        self._held: dict[int, object] = {}  # keeps the ids above taken
+        self._outsiders: Counter[str] = Counter()
+
+    def refresh(self) -> None:
+        """Read the model's names again: libraries wrap, cast and replace its parts after a trace begins."""
+        if self.model is None:
+            return
+        for leaf in self.leaves.values():
+            leaf.registered = False
+        self.module_kinds = self._add_tree(self.model, "", registered=True)
+        self.stale = False
+
+    def name_module(self, module: nn.Module, parent: nn.Module | None) -> str:
+        """Name a module that is new to us, called from inside `parent`."""
+        if parent is not None and any(child is module for child in parent.children()):
+            self.refresh()
+        if id(module) not in self.module_names:
+            self._add_tree(module, self._attribute_name(parent, module) or self._outside_name(module), False)
+        return self.module_names[id(module)]
+
+    def name_tensor(self, tensor: torch.Tensor, running: list[nn.Module]) -> Leaf | None:
+        """Name a weight that is new to us, or return None if it is only an input."""
+        for module in reversed(running):
+            for key, held in module.named_parameters(recurse=False):
+                if held is tensor:
+                    name = _join(self.module_names[id(module)], key)
+                    self.stale = True
+                    return self._link(tensor, self.leaves.get(name) or Leaf(name, tensor))
+        root = _root_leaf(tensor)
+        if root is None or (root is not tensor and id(root) in self.leaf_by_id):
+            return None
+        found = next((name for module in reversed(running) if (name := self._attribute_name(module, tensor))), None)
+        if found is None and not isinstance(root, nn.Parameter):
+            return None
+        leaf = self._link(root, Leaf(found or self._outside_name(root), root))
+        return self._link(tensor, leaf)
+
+    def _add_tree(self, root: nn.Module, prefix: str, registered: bool) -> dict[str, str]:
+        kinds: dict[str, str] = {}
+        seen: dict[int, Leaf] = {}
+        named: set[int] = set()
+        for name, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+            if id(module) not in named and (registered or id(module) not in self.module_names):
+                named.add(id(module))
+                self.module_names[id(module)], self._held[id(module)] = name, module
+                kinds[name] = type(module).__name__
+            # The private dicts, as the public iterators cost more than the rest of this loop.
+            for tensors, is_buffer in ((module._parameters, False), (module._buffers, True)):
+                for key, tensor in tensors.items():
+                    if tensor is None or (not registered and id(tensor) in self.leaf_by_id):
+                        continue
+                    full_name = _join(name, key)
+                    if id(tensor) in seen:
+                        seen[id(tensor)].aliases.append(full_name)
+                        continue
+                    leaf = seen[id(tensor)] = self.leaves.pop(full_name, None) or Leaf(full_name, tensor, is_buffer)
+                    leaf.tensor, leaf.registered, leaf.aliases = tensor, registered, []
+                    self._link(tensor, leaf)
+        return kinds
+
+    def _link(self, tensor: torch.Tensor, leaf: Leaf) -> Leaf:
+        self.leaves[leaf.name] = self.leaf_by_id[id(tensor)] = leaf
+        self._held[id(tensor)] = tensor
+        return leaf
+
+    def _attribute_name(self, owner: nn.Module | None, wanted: object) -> str | None:
+        if owner is not None:
+            for path, held in _plain_attributes(owner):
+                if held is wanted:
+                    return _join(self.module_names[id(owner)], path)
+        return None
+
+    def _outside_name(self, thing: object) -> str:
+        kind = type(thing).__name__
+        self._outsiders[kind] += 1
+        return f"<{kind}>" if self._outsiders[kind] == 1 else f"<{kind} {self._outsiders[kind]}>"
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Attributes that PyTorch doesn't register, and what plain lists and dicts hold, two levels down."""
+    level = [(key, held) for key, held in vars(module).items() if key not in ("_modules", "_parameters", "_buffers")]
+    for _ in range(3):
+        yield from level
+        level = [
+            (f"{path}[{key!r}]", item)
+            for path, held in level
+            if isinstance(held, list | tuple | dict) and len(held) <= 1024
+            for key, item in (held.items() if isinstance(held, dict) else enumerate(held))
+        ]
+
+
+def _root_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor if it is a leaf, or the leaf that it was made from, as in `nn.Parameter(...).to(device)`."""
+    node: Any = tensor.grad_fn
+    if node is None:
+        return tensor
+    parents = [parent for parent, _ in node.next_functions if parent is not None]
+    return getattr(parents[0], "variable", None) if len(parents) == 1 else None

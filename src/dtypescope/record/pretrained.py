@@ -1,0 +1,82 @@
+"""Facts that transformers, peft and bitsandbytes leave on a model. None of them is imported here."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtypescope.data import Tie
+from dtypescope.record.catalogue import Catalogue
+from dtypescope.record.readings import real_values, sample, unobserved
+
+_LOADED = "_is_hf_initialized"  # from_pretrained marks each tensor that the checkpoint supplied
+
+
+def transformers_models(model: nn.Module) -> list[Any]:
+    return [part for part in model.modules() if any(base.__name__ == "PreTrainedModel" for base in type(part).__mro__)]
+
+
+def quantization(weight: Any) -> tuple[str | None, tuple[int, ...], list[torch.Tensor]]:
+    """The scheme, the shape before packing, and the tensors that hold the scales."""
+    state = getattr(weight, "quant_state", None)
+    if state is not None:
+        nested = [state.state2.absmax] if getattr(state, "nested", False) else []
+        return str(state.quant_type), tuple(state.shape), [state.absmax, *nested]
+    shape = tuple(getattr(weight, "ds_shape", weight.shape))  # ZeRO-3 leaves an empty tensor in its place
+    if weight.dtype is torch.int8:
+        scales = getattr(weight, "SCB", None)
+        return "int8", shape, [] if scales is None else [scales]
+    return None, shape, []
+
+
+def declared_ties(models: list[Any], catalogue: Catalogue) -> tuple[Tie, ...]:
+    ties = []
+    for model in models:
+        if not getattr(model.config, "tie_word_embeddings", False):
+            continue
+        try:
+            ends = model.get_input_embeddings(), model.get_output_embeddings()
+        except (NotImplementedError, AttributeError):
+            continue
+        leaves = [catalogue.leaf_by_id.get(id(getattr(end, "weight", None))) for end in ends]
+        if leaves[0] is not None and leaves[1] is not None:
+            shared = leaves[0].tensor.is_meta or _same_values(leaves[0].tensor, leaves[1].tensor)
+            ties.append(Tie(leaves[0].name, leaves[0 if shared else 1].name))
+    return tuple(dict.fromkeys(ties))
+
+
+def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    with unobserved():
+        return first is second or first.untyped_storage() is second.untyped_storage()
+
+
+def newly_initialised(model: nn.Module, models: list[Any]) -> set[int]:
+    """Ids of frozen parameters that the checkpoint didn't supply, and whose values are still an initialiser's."""
+    weights = [weight for inner in models for name, weight in inner.named_parameters() if "lora_" not in name]
+    if sum(hasattr(weight, _LOADED) for weight in weights) * 2 <= len(weights):
+        return set()  # built from a config, or copied since
+    spreads = [getattr(inner.config, key, None) for inner in models for key in ("initializer_range", "init_std")]
+    fresh: set[int] = set()
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        if weight is None or weight.requires_grad or hasattr(weight, _LOADED) or "lora_" in name:
+            continue
+        if weight.dim() > 1 and weight.is_floating_point() and _looks_initialised(weight, spreads):
+            fresh.update(id(parameter) for parameter in module.parameters(recurse=False))
+    return fresh
+
+
+def _looks_initialised(weight: torch.Tensor, spreads: list[Any]) -> bool:
+    with unobserved():
+        values = real_values(weight)
+        if values is None or values.numel() < 8:
+            return False
+        values = sample(values, 65_536).float()
+        spread = float(values.square().mean().sqrt())
+    fan_in = math.prod(weight.shape[1:])
+    expected = [fan_in**-0.5, (3 * fan_in) ** -0.5, *(known for known in spreads if isinstance(known, float))]
+    tolerance = 4 / math.sqrt(2 * values.numel())  # four standard errors
+    return any(abs(spread - known) <= tolerance * known for known in expected)

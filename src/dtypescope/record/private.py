@@ -1,0 +1,88 @@
+"""Every private PyTorch name that the recorder needs. A torch without one fails here, with a clear message."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from dtypescope.errors import DtypescopeError
+
+
+def _need(module: str, name: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        raise DtypescopeError(
+            f"dtypescope can't trace with torch {torch.__version__}, which has no {module}.{name}. "
+            "Upgrade dtypescope, or use a torch that its README lists."
+        ) from None
+
+
+DispatchMode = _need("torch.utils._python_dispatch", "TorchDispatchMode")
+innermost_mode = _need("torch.utils._python_dispatch", "_get_current_dispatch_mode")
+count_modes = _need("torch", "_C._len_torch_dispatch_stack")
+without_modes = _need("torch", "_C._DisableTorchDispatch")
+without_torch_function = _need("torch", "_C.DisableTorchFunction")
+current_node = _need("torch", "_C._current_autograd_node")
+current_graph_task = _need("torch", "_C._current_graph_task_id")
+next_sequence_number = _need("torch", "_C._autograd._get_sequence_nr")
+storage_id = _need("torch", "_C._storage_id")
+plain_torch_function = _need("torch", "_C._disabled_torch_function_impl")
+FunctionBase = _need("torch.autograd.function", "_SingleLevelFunction")  # aliases of Function.apply pass through it
+FunctionBackward = _need("torch.autograd.function", "BackwardCFunction")
+CheckpointHook = _need("torch.utils.checkpoint", "_checkpoint_hook")
+RecomputeHook = _need("torch.utils.checkpoint", "_recomputation_hook")
+_has_kernel = _need("torch", "_C._dispatch_has_kernel_for_dispatch_key")
+
+MODULE_CALL, RUN_BACKWARD = "_call_impl", "_engine_run_backward"
+_need("torch.nn", f"Module.{MODULE_CALL}")
+_need("torch.autograd", RUN_BACKWARD)
+
+
+def schema(op: Any) -> Any:
+    """None for a higher-order op."""
+    return getattr(op, "_schema", None)
+
+
+def is_composite(op: Any) -> bool:
+    """Such ops reach a mode only in inference mode, where `reshape` or `to` may be a view or a copy."""
+    return bool(_has_kernel(op.name(), "CompositeImplicitAutograd"))
+
+
+def sequence_number(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def autocast_settings(context: Any) -> tuple[str, torch.dtype | None]:
+    """An autocast object's device type, and its dtype if it is enabled."""
+    return context.device, context.fast_dtype if context._enabled else None
+
+
+def loss_scale(scaler: Any) -> torch.Tensor:
+    scale: torch.Tensor = scaler._scale
+    return scale
+
+
+def found_infinity(scaler: Any, optimizer: object) -> bool:
+    """Whether the scaler skipped this step. One sync, as the scaler itself makes for most optimizers."""
+    flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    return any(flag.item() for flag in flags.values())
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or the stored values of a sparse tensor."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def remove_hook(tensor: torch.Tensor, handle: Any) -> None:
+    """Removing a handle leaves an empty dict where there was None."""
+    handle.remove()
+    if not tensor._backward_hooks:
+        tensor._backward_hooks = None

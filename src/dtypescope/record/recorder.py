@@ -1,0 +1,206 @@
+"""`Recorder`: attaches the observers, detaches them, and hands over the facts."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from types import TracebackType
+
+import torch
+from torch import nn
+
+from dtypescope.data import Facts, Failure
+from dtypescope.record import failure, pretrained, private
+from dtypescope.record.calls import CallObserver
+from dtypescope.record.catalogue import unwrap
+from dtypescope.record.dispatch import OpRecorder
+from dtypescope.record.gradients import Gradients
+from dtypescope.record.loop import LoopObservers
+from dtypescope.record.patches import Patches
+from dtypescope.record.readings import DTYPE_NAMES
+from dtypescope.record.regions import RegionObservers
+from dtypescope.record.summary import model_device, summarise
+from dtypescope.record.tape import Tape, identify
+
+MAX_SKIPS = 24  # a scaler halves 65536 down past 1 in 17
+MAX_PASSES = 512  # for loops whose updates can't be seen
+
+
+class Recorder:
+    """A context manager that records what runs inside it; `facts` is complete afterwards, even after a crash.
+
+    With `model=None` it adopts the first module that trains. After `updates` real updates it detaches, as the
+    next pass begins, and calls `on_detach`.
+    """
+
+    def __init__(
+        self, model: nn.Module | None, updates: int | None = None, on_detach: Callable[[], None] | None = None
+    ) -> None:
+        self.facts = Facts()
+        self._model, self._updates, self._on_detach = model, updates, on_detach
+        self._session: _Session | None = None
+
+    def __enter__(self) -> Recorder:
+        self._session = _Session(self._model, self._updates, self._on_detach)
+        self._model = None
+        self._session.attach()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            self.facts = session.finish(None if isinstance(error, SystemExit) and not error.code else error)
+
+
+class _Session:
+    """Holds the model and its tensors, and is dropped as soon as the facts are out."""
+
+    def __init__(self, model: nn.Module | None, updates: int | None, on_detach: Callable[[], None] | None) -> None:
+        self.updates, self.on_detach = updates, on_detach
+        self.tape = tape = Tape(model)
+        self.ops, self.gradients = OpRecorder(tape), Gradients(tape)
+        self.regions = RegionObservers(tape, self.ops)
+        self.calls = CallObserver(tape, self._before_pass)
+        self.loop = LoopObservers(tape, self.ops, self.gradients, self._before_backward)
+        self.cleanup = ExitStack()
+        self.mode_entered = self.started = False
+        self.early_facts: Facts | None = None
+
+    def attach(self) -> None:
+        patches = Patches(self.tape.watching, self.tape.fault)
+        self.cleanup.callback(self.gradients.release)
+        self.cleanup.callback(patches.undo)
+        try:
+            self.tape.catalogue.refresh()
+            self.regions.install(patches)
+            self.calls.install(patches)
+            self.loop.install(patches, self.cleanup)
+            if "torch._dynamo" in sys.modules:
+                self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+            self.ops.__enter__()
+            self.mode_entered = True
+        except BaseException:
+            self.cleanup.close()
+            raise
+
+    def finish(self, error: BaseException | None) -> Facts:
+        tape = self.tape
+        try:
+            try:
+                described = None if error is None else self._describe(error)
+            finally:
+                self._detach()
+                self._leave_mode()
+            facts = self.early_facts or self._summarise()
+            lines, notes = tuple(tape.sources.lines), tuple(tape.notes)
+            return replace(facts, error=described, sources=lines, notes=notes, truncated=tape.truncated)
+        finally:
+            self._drop_references()
+
+    def _describe(self, error: BaseException) -> Failure:
+        tape = self.tape
+        try:
+            if tape.catalogue.model is None and tape.active:
+                tape.catalogue.model = self.calls.last_root or _largest_module_in(error)
+            with private.without_torch_function():
+                return failure.describe(error, tape, attached=tape.active)
+        except Exception as fault:
+            tape.fault(fault)
+            return Failure(type(error).__name__, identify(error)[1])
+
+    def _summarise(self) -> Facts:
+        tape = self.tape
+        try:
+            if tape.catalogue.model is None:
+                tape.catalogue.model = self.calls.last_root
+            with private.without_torch_function():
+                return summarise(tape, self.ops, self.gradients, self.loop)
+        except Exception as fault:  # after a device-side assert, for one, nothing can be read back
+            tape.fault(fault)
+            return Facts()
+
+    def _before_pass(self, module: nn.Module) -> None:
+        if self._has_seen_enough():
+            self._detach_early()
+            return
+        tape = self.tape
+        if tape.phase == "update":  # the user caught an exception from the optimizer
+            tape.phase = "forward"
+        if not self.started and tape.catalogue.model is not None:
+            self._start(tape.catalogue.model)
+
+    def _before_backward(self) -> None:
+        if not self.started and self.tape.catalogue.model is not None:
+            self._start(self.tape.catalogue.model)
+        if self._has_seen_enough():
+            self._detach_early()
+
+    def _start(self, model: nn.Module) -> None:
+        """By the first pass, a Trainer has moved, wrapped and cast the model."""
+        tape, self.started = self.tape, True
+        tape.catalogue.refresh()
+        device = model_device(model)
+        self.regions.device_type = device and device.type
+        tape.storages.count_cpu = device is None or device.type == "cpu"
+        with private.without_torch_function():
+            for leaf in tape.catalogue.leaves.values():
+                if not nn.parameter.is_lazy(leaf.tensor):
+                    for stored in (leaf.tensor, *pretrained.quantization(leaf.tensor)[2]):
+                        block = tape.storages.block(stored, DTYPE_NAMES[stored.dtype], None)
+                        if block is not None and stored is leaf.tensor:
+                            block.name, block.op = leaf.name, None
+            self.gradients.watch_all()
+        if any(type(part).__name__ == "OptimizedModule" or part._compiled_call_impl for part in model.modules()):
+            tape.note("The model is compiled. It ran eagerly while it was traced, so rounding may differ slightly.")
+
+    def _has_seen_enough(self) -> bool:
+        if self.updates is None:
+            return False
+        events = [stage.event for stage in self.tape.stages]
+        if not events or events[-1].kind == "scale":
+            return False
+        kinds = Counter(event.kind for event in events)
+        steps = Counter(event.optimizer for event in events if event.kind == "update" and event.finished)
+        most = max(steps.values(), default=0)
+        # Give each optimizer of a GAN its turn.
+        enough = most >= self.updates and (len(steps) >= len(self.loop.optimizers) or most > 2 * self.updates + 4)
+        return enough or kinds["skip"] >= MAX_SKIPS or kinds["backward"] >= MAX_PASSES * self.updates
+
+    def _detach_early(self) -> None:
+        self._detach()
+        # Leaving inference mode would restore the dispatcher's state as it was with our mode on.
+        if private.innermost_mode() is self.ops and not torch.is_inference_mode_enabled():
+            self._leave_mode()
+        self.early_facts = replace(self._summarise(), detached=True)
+        count = sum(event.kind == "update" for event in self.early_facts.events)
+        self.tape.note(f"Tracing detached after {count} optimizer step{'s' * (count != 1)}; the rest wasn't traced.")
+        self.tape.storages.blocks.clear()
+        if self.on_detach is not None:
+            self.on_detach()
+
+    def _detach(self) -> None:
+        self.tape.active = self.tape.recording = False
+        self.cleanup.close()
+
+    def _leave_mode(self) -> None:
+        if self.mode_entered:
+            self.mode_entered = False
+            self.ops.__exit__(None, None, None)
+
+    def _drop_references(self) -> None:
+        """The parts refer to each other, and a kept traceback may refer to them; the model mustn't wait on either."""
+        self.tape.storages.blocks.clear()
+        for part in (self.tape.catalogue, self.gradients, self.loop.updates, self.loop, self.calls):
+            vars(part).clear()
+        self.ops.gradient_samples = []
+        self.tape.rows = []
+
+
+def _largest_module_in(error: BaseException) -> nn.Module | None:
+    """A Trainer may refuse a model before any forward pass."""
+    held = [item for frame, _ in failure.frames_of(error.__traceback__) for item in list(frame.f_locals.values())]
+    modules = [unwrap(item) for item in held if isinstance(item, nn.Module)]
+    return max(modules, key=lambda module: len(list(module.modules())), default=None)

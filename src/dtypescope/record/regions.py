@@ -1,0 +1,156 @@
+"""Observers for autocast, grad modes, checkpoints and custom autograd Functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dtypescope.data import Phase
+from dtypescope.record import private
+from dtypescope.record.dispatch import OpRecorder
+from dtypescope.record.frameworks import autocast_setting
+from dtypescope.record.patches import Observation, Patches
+from dtypescope.record.readings import DTYPE_NAMES
+from dtypescope.record.tape import REGION, Tape, tensors_in
+
+_BEFORE_THE_TRACE = {"source": None, "user_source": None}
+
+
+class RegionObservers:
+    def __init__(self, tape: Tape, ops: OpRecorder) -> None:
+        self.tape, self.ops = tape, ops
+        self.device_type: str | None = None  # the model's, once known; another device's autocast does nothing to it
+        self._entered: dict[int, list[int]] = {}  # a context manager's id to its open regions
+        self._checkpoints: dict[int, int] = {}  # a reentrant checkpoint's sequence number to its region
+        self._phases: list[Phase] = []
+
+    def install(self, patches: Patches) -> None:
+        for context, enter, leave in (
+            (torch.autocast, self._enter_autocast, self._leave),
+            (torch.inference_mode, self._enter_inference, self._leave),
+            (private.CheckpointHook, self._enter_checkpoint, self._leave),
+            (private.RecomputeHook, self._enter_recompute, self._leave_recompute),
+        ):
+            patches.observe(context, "__enter__", enter)
+            patches.observe(context, "__exit__", leave)
+        for method in ("__init__", "__call__", "__enter__", "__exit__"):  # no_grad goes through these too
+            patches.observe(torch.set_grad_enabled, method, self._switch_grad_mode)
+        patches.observe_classmethod(private.FunctionBase, "apply", self._function)
+        patches.observe(private.FunctionBackward, "apply", self._function_backward)
+        self._open_earlier_regions()
+
+    def _open_earlier_regions(self) -> None:
+        if device := next(filter(torch.is_autocast_enabled, ("cuda", "cpu", "mps", "xpu")), None):
+            self.tape.open_region("autocast", DTYPE_NAMES[torch.get_autocast_dtype(device)], **_BEFORE_THE_TRACE)
+        if not torch.is_grad_enabled():
+            kind: Any = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
+            self.tape.open_region(kind, "", **_BEFORE_THE_TRACE)
+
+    def _remember(self, context: object, region: int) -> None:
+        self._entered.setdefault(id(context), []).append(region)
+
+    def _leave(self, args: Any, kwargs: Any) -> Observation:
+        if args[2] is not None:
+            self.tape.saw(args[2])
+        yield
+        if regions := self._entered.get(id(args[0])):
+            self.tape.close_region(regions.pop())
+
+    def _enter_autocast(self, args: Any, kwargs: Any) -> Observation:
+        yield
+        tape = self.tape
+        device, dtype = private.autocast_settings(args[0])
+        if self.device_type not in (None, device):
+            return
+        if dtype is not None:
+            source = tape.sources.here()
+            library = None if source is None else tape.sources.lines[source].library
+            setting = autocast_setting(library, DTYPE_NAMES[dtype])
+            self._remember(args[0], tape.open_region("autocast", DTYPE_NAMES[dtype], setting=setting))
+        elif tape.innermost("autocast") is not None:
+            self._remember(args[0], tape.open_region("autocast", "off"))
+
+    def _enter_inference(self, args: Any, kwargs: Any) -> Observation:
+        yield
+        if torch.is_inference_mode_enabled():
+            self._remember(args[0], self.tape.open_region("inference_mode", ""))
+
+    def _switch_grad_mode(self, args: Any, kwargs: Any) -> Observation:
+        tape = self.tape
+        if tape.phase not in ("forward", "recompute"):
+            return
+        was_enabled = torch.is_grad_enabled()
+        yield
+        if was_enabled and not torch.is_grad_enabled():
+            tape.open_region("no_grad", "")
+        elif torch.is_grad_enabled() and not was_enabled and (region := tape.innermost("no_grad")) is not None:
+            tape.close_region(region)
+
+    def _enter_checkpoint(self, args: Any, kwargs: Any) -> Observation:
+        yield
+        self._remember(args[0], self.tape.open_region("checkpoint", "non-reentrant"))
+
+    def _enter_recompute(self, args: Any, kwargs: Any) -> Observation:
+        yield
+        tape = self.tape
+        node = private.current_node()
+        forward = None if node is None else self.ops.forward_nodes.find(private.sequence_number(node))
+        checkpoint = None if forward is None else tape.rows[forward][REGION]
+        while checkpoint is not None and tape.regions[checkpoint].kind != "checkpoint":
+            checkpoint = tape.regions[checkpoint].parent
+        self._phases.append(tape.phase)
+        tape.phase = "recompute"
+        self._remember(args[0], tape.open_region("recompute", "non-reentrant", repeats=checkpoint))
+
+    def _leave_recompute(self, args: Any, kwargs: Any) -> Observation:
+        try:
+            yield from self._leave(args, kwargs)
+        finally:
+            self.tape.phase = self._phases.pop()
+
+    def _function(self, args: Any, kwargs: Any) -> Observation:
+        tape, function = self.tape, args[0]
+        if not tape.recording:
+            return
+        number, depth = private.next_sequence_number(), len(tape.open_regions)
+        inputs = tape.operands([arg for arg in (*args[1:], *kwargs.values()) if isinstance(arg, torch.Tensor)])
+        # DeepSpeed, Unsloth and LLaMA-Factory have reentrant checkpoints of their own.
+        is_checkpoint = "checkpoint" in function.__name__.lower()
+        if is_checkpoint:
+            region = self._checkpoints[number] = tape.open_region("checkpoint", "reentrant", inputs=inputs)
+        else:
+            region = tape.open_region("function", function.__name__, inputs=inputs)
+        result, error = yield
+        try:
+            if error is not None:
+                tape.saw(error)
+            elif not is_checkpoint and (outputs := tensors_in(result)):
+                self._record_result(f"{function.__name__}.apply", region, outputs, number)
+        finally:
+            tape.close_regions_from(depth)
+
+    def _record_result(self, name: str, region: int, outputs: list[torch.Tensor], number: int) -> None:
+        """A fused kernel fills its output unseen, so the Function itself links its inputs to its outputs."""
+        tape = self.tape
+        inputs = tape.regions[region].inputs + tape.operands(outputs)
+        with private.without_torch_function():
+            op = tape.add_made_up_op(name, inputs, outputs[0], tape.regions[region].source)
+            for output in outputs:
+                block = tape.storages.find(output)
+                if block is not None and block.name is None:
+                    block.op, block.cut = op, None
+        (self.ops.recompute_nodes if tape.phase == "recompute" else self.ops.forward_nodes).add(number, op)
+
+    def _function_backward(self, args: Any, kwargs: Any) -> Observation:
+        tape = self.tape
+        if "checkpoint" not in type(args[0]).__name__.lower():
+            return
+        phase, depth = tape.phase, len(tape.open_regions)
+        tape.phase = "recompute"
+        tape.open_region("recompute", "reentrant", repeats=self._checkpoints.get(private.sequence_number(args[0])))
+        _, error = yield
+        if error is not None:
+            tape.saw(error)
+        tape.close_regions_from(depth)
+        tape.phase = phase

@@ -1,0 +1,120 @@
+"""`Trace`: the facts of a run, with its findings and every way to show, save and check them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dtypescope.data import Facts, Finding, files
+from dtypescope.diagnose import diagnose
+from dtypescope.errors import CheckError, DtypescopeError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(Facts))
+
+
+class Trace(Facts):
+    """What a training step did. Made by `run`, `trace` and `load`."""
+
+    __slots__ = ("_findings",)
+    _findings: list[Finding]
+
+    @classmethod
+    def of(cls, facts: Facts, **changes: Any) -> Trace:
+        """A trace of these facts, with some fields replaced."""
+        return cls(**{name: getattr(facts, name) for name in _FIELDS} | changes)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong, the root cause first; then what only looks wrong."""
+        if not hasattr(self, "_findings"):
+            object.__setattr__(self, "_findings", list(diagnose(self)))
+        return list(self._findings)
+
+    @property
+    def healthy(self) -> bool:
+        """Whether there is no error and no warning."""
+        return all(finding.severity == "info" for finding in self.findings)
+
+    def check(self, *, strict: bool = False) -> None:
+        """Raise an `AssertionError` if there is an error, or with `strict` a warning. For test suites."""
+        __tracebackhide__ = True
+        severities = ("error", "warning") if strict else ("error",)
+        faults = [finding for finding in self.findings if finding.severity in severities]
+        if faults:
+            raise CheckError("\n\n".join(f"{f.rule}: {f.title}\n{f.message}\nFix: {f.fix}" for f in faults))
+
+    def to_json(self) -> str:
+        """The trace in its versioned JSON format."""
+        return files.dumps(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the trace as JSON, atomically. `dtypescope.load` opens it."""
+        return files.write_atomically(path, self.to_json())
+
+    def to_html(self) -> str:
+        """One self-contained page with every view."""
+        from dtypescope import render
+
+        return str(render.page_html(self, self.findings))
+
+    def to_markdown(self) -> str:
+        """A short summary for a bug report."""
+        from dtypescope import render
+
+        return render.markdown(self, self.findings)
+
+    def figure(self, view: str = "flow") -> Figure:
+        """A view as a matplotlib figure: "flow", "gradients", "ranges" or "memory"."""
+        from dtypescope import render
+
+        return render.figure(self, self.findings, view)
+
+    def __str__(self) -> str:
+        from dtypescope import render
+
+        return render.text(self, self.findings)
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "ops"):
+            return "<Trace: still recording>"
+        faults = [finding.rule for finding in self.findings if finding.severity != "info"]
+        return f"<Trace: {', '.join(faults) or 'healthy'}; {len(self.ops):,} ops, {len(self.params):,} parameters>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        from dtypescope import render
+
+        return str(render.notebook_html(self, self.findings))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in (*_FIELDS, "findings", "losses", "healthy"):
+                raise _StillRecordingError(f"Read the trace's {name} after its `with` block ends.")
+            raise AttributeError(f"'Trace' object has no attribute {name!r}")
+
+
+class _StillRecordingError(DtypescopeError, AttributeError):
+    pass
+
+
+def unfinished() -> Trace:
+    """What `with trace(model) as t` gives; `complete` fills it when the block ends."""
+    return Trace.__new__(Trace)
+
+
+def complete(trace: Trace, facts: Facts) -> None:
+    for name in _FIELDS:
+        object.__setattr__(trace, name, getattr(facts, name))
+
+
+def load(path: str | os.PathLike[str]) -> Trace:
+    """Open a trace that `Trace.save` wrote, in this or any earlier release."""
+    return Trace.of(files.read(path))

@@ -1,0 +1,97 @@
+"""`trace`: record the user's own training code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from torch import nn
+
+from dtypescope import emulate
+from dtypescope.data import Facts
+from dtypescope.errors import RecipeError
+from dtypescope.recipe import hardware_name
+from dtypescope.record import Recorder
+from dtypescope.result import Trace, complete, unfinished
+
+DEFAULT_UPDATES = 5
+
+
+@contextmanager
+def trace(
+    model: nn.Module | None,
+    *,
+    hardware: str | None = None,
+    updates: int | None = DEFAULT_UPDATES,
+    show: bool | None = None,
+) -> Iterator[Trace]:
+    """Watch the training code inside a `with` block. Its exception propagates, and the trace is complete anyway.
+
+    model: the module being trained, or None to take the first one that trains.
+    hardware: a card such as "T4", to behave as on it. Without this, nothing about the run is altered.
+    updates: how many optimizer steps to trace before detaching; None traces them all.
+    show: whether to show the report when the block ends; by default, only in a notebook.
+    """
+    __tracebackhide__ = True
+    result = unfinished()
+    try:
+        with record_into(result, model, hardware, updates):
+            yield result
+    finally:
+        if hasattr(result, "ops") and (in_notebook() if show is None else show):
+            display(result)
+
+
+@contextmanager
+def record_into(
+    result: Trace,
+    model: nn.Module | None,
+    hardware: str | None,
+    updates: int | None,
+    on_detach: Callable[[], None] | None = None,
+) -> Iterator[None]:
+    __tracebackhide__ = True
+    if model is not None and not isinstance(model, nn.Module):
+        hint = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise RecipeError(f"trace() needs the torch.nn.Module being trained, not a {type(model).__name__}.{hint}")
+    if updates is not None and (type(updates) is not int or updates < 1):
+        raise RecipeError(f"updates must be a whole number, at least 1, or None, not {updates!r}.")
+    machine = None if hardware is None else emulate.resolve(hardware_name(hardware))
+    recorder = Recorder(model, updates, on_detach)
+    notes: list[str] = []
+    try:
+        with ExitStack() as stack:
+            if machine is not None:
+                notes = stack.enter_context(emulate.behave_as(machine))
+            with recorder:
+                yield
+    finally:
+        complete(result, _on_hardware(replace(recorder.facts, notes=(*recorder.facts.notes, *notes)), machine))
+
+
+def _on_hardware(facts: Facts, machine: emulate.Hardware | None) -> Facts:
+    if machine is None and facts.environment.device == "cuda":
+        machine = emulate.resolve("auto")
+    if machine is None:
+        return facts
+    return replace(facts, environment=replace(facts.environment, card=machine.card, emulated=machine.emulated))
+
+
+def in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")
+
+
+def display(result: Trace) -> None:
+    """Showing the report must never replace the user's own exception."""
+    try:
+        if in_notebook():
+            from IPython.display import display as show
+
+            show(result)
+        else:
+            print(result)
+    except Exception as fault:
+        print(f"dtypescope couldn't show its report: {fault!r}", file=sys.stderr)
