@@ -1,0 +1,184 @@
+"""The diagram as HTML. Each row is a `<details>` that opens to its ops, so it needs no script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from markupsafe import Markup
+
+from dtypescope.data import Facts, Op
+from dtypescope.render import svg
+from dtypescope.render.flow import graph
+from dtypescope.render.flow.describe import cast_of, common_start
+from dtypescope.render.flow.model import Band, Cast, Flow, Row, Weight, Wire
+from dtypescope.render.markup import Child, el, join
+from dtypescope.render.parts import aside, chip, flagged
+from dtypescope.render.theme import CHECKPOINT, GREY, MONO, TONES, colour, family, stylesheet, tint
+from dtypescope.render.words import clipped, number, place
+
+MOST_OPS = 40  # listed in one row
+OP_BUDGET = 600  # listed in all, which bounds a report's size
+_FAR = 9999  # wires run on to here and are clipped, so they stretch when a row opens or wraps
+_LINE = tint(GREY, 0.28)
+_STYLE = stylesheet(f"""
+& .flow{{min-width:600px;font-size:12px;line-height:24px}}
+& .row{{position:relative;margin:0}}
+& .line{{display:grid;align-items:start;column-gap:6px;list-style:none;padding:0 var(--lanes);
+grid-template-columns:42px minmax(190px,5.4fr) minmax(92px,2.4fr) minmax(158px,4.2fr) 42px}}
+& .line::-webkit-details-marker{{display:none}}
+& .line>svg{{position:absolute;top:0;left:0;width:var(--lanes);height:100%;max-width:none;overflow:hidden;margin:0}}
+& .line>svg+svg{{left:auto;right:0}}
+& details.row:hover,& details.row[open]{{background:{tint(GREY, 0.12)}}}
+& .top{{font-size:11px;font-weight:600;opacity:.7;white-space:nowrap;border-bottom:1px solid {_LINE};padding:0;
+grid-template-columns:calc(var(--lanes) + 42px) minmax(190px,5.4fr) minmax(92px,2.4fr) minmax(158px,4.2fr)
+ calc(var(--lanes) + 42px)}}
+& .name{{display:flex;flex-wrap:wrap;min-width:0;align-items:baseline;align-content:start;align-self:stretch;
+padding-left:var(--in,0px);background:repeating-linear-gradient(90deg,{_LINE} 0 1px,transparent 1px 11px)
+ 3px 0/max(0px,var(--in,0px) - 3px) 100% no-repeat}}
+& .name>b{{font:12px/24px {MONO};overflow-wrap:anywhere}}
+& .name>small{{flex:1 1 0;width:0;text-indent:7px;font-size:11px;opacity:.62;
+white-space:nowrap;overflow:hidden;text-overflow:ellipsis}}
+& summary .name>b:before{{content:"▸";display:inline-block;width:10px;opacity:.45}}
+& [open]>summary .name>b:before{{content:"▾"}}
+& .module>div .name>b,& .never .name>b{{padding-left:10px}}
+& .header .name,& .repeat .name{{grid-column:2/5}}
+& .header .name>b,& .repeat .name>b{{font-weight:700}}
+& .ops .name>b{{font-style:italic}}
+& .never{{opacity:.5}}
+& .tag{{font-size:11px;font-weight:600;line-height:17px;margin-left:6px;padding:0 6px;border-radius:9px;
+white-space:nowrap;
+background:{tint(GREY, 0.22)}}}
+& .loud{{color:#fff;background:#c9372a}}
+& .odd{{color:#1b1b1b;background:#f0c94a}}
+& .row.hit,& details.row.hit[open]{{background:{tint(TONES["error"], 0.14)}}}
+& .pair{{white-space:nowrap;display:inline-block;margin-right:7px;line-height:22px}}
+& .pair>small{{font-size:11px;opacity:.75}}
+& .pair>b{{font-size:11px}}
+& .caption{{grid-column:1/6;font-size:11.5px;line-height:18px;padding:3px 0}}
+& .band{{border-radius:6px;box-shadow:inset 0 0 0 1px {tint(GREY, 0.45)}}}
+& .in-fp16{{background:{tint(colour("fp16"), 0.05)};box-shadow:inset 0 0 0 1px {tint(colour("fp16"), 0.55)}}}
+& .in-bf16{{background:{tint(colour("bf16"), 0.05)};box-shadow:inset 0 0 0 1px {tint(colour("bf16"), 0.55)}}}
+& .checkpoint{{background:{tint(CHECKPOINT, 0.1)};box-shadow:inset 0 0 0 1px {tint(CHECKPOINT, 0.7)}}}
+& .nograd{{background:repeating-linear-gradient(135deg,{tint(GREY, 0.16)} 0 4px,transparent 4px 9px)}}
+& .inside{{margin:0 calc(var(--lanes) + 6px) 0 calc(var(--lanes) + 48px);padding:0 0 8px;font:11px/18px {MONO}}}
+& .inside>p{{margin:0;padding:0 0 0 14px;font-size:11px;line-height:18px}}
+& .inside>div{{margin-top:3px;opacity:.65;overflow-wrap:anywhere}}
+& .inside i{{font-style:normal;padding:0 3px;border-radius:3px}}
+""")
+
+
+def flow_html(facts: Facts, flow: Flow) -> Markup:
+    if not flow.rows:
+        return aside("No forward pass was recorded.")
+    columns = ("forward ↓", "module", "weights", "casts")
+    top = el("div.line.top", (el("span", column) for column in columns), el("span.number", "gradient ↑"))
+    diagram = el("div.flow", top, _banded(facts, flow), style=f"--lanes:{graph.width(flow)}px")
+    legend = aside(
+        "Lines are tensors, coloured by dtype. ◆ marks a cast: ",
+        *(el("b", "explicit"), " if the code asked for it, ", el("b", "autocast"), " if PyTorch chose it for an op, "),
+        *(el("b", "promotion"), " if mixed inputs were widened. Open a row for its ops and source lines. "),
+        flow.caption,
+    )
+    return join([_STYLE, legend, el("div.scroll", diagram)])
+
+
+def _banded(facts: Facts, flow: Flow) -> list[Markup]:
+    """The rows, nested in one box per region."""
+    stack: list[list[Markup]] = [[]]
+    path: tuple[int, ...] = ()
+
+    def close_to(depth: int) -> None:
+        for region in reversed(path[depth:]):
+            band = flow.bands[region]
+            shade = f"in-{family(band.dtype)}" if band.dtype else band.style
+            inner = stack.pop()
+            stack[-1].append(el(f"div.band.{shade}", inner))
+
+    budget = OP_BUDGET
+    for row in flow.rows:
+        shared = len(common_start([path, row.regions]))
+        close_to(shared)
+        path = row.regions
+        stack += ([_caption(flow, flow.bands[region], row)] for region in path[shared:])
+        listed = MOST_OPS if budget > 0 or row.marks else 3
+        budget -= min(len(row.ops), listed)
+        stack[-1].append(_row(facts, flow, row, listed))
+    close_to(0)
+    return stack[0]
+
+
+def _lanes(flow: Flow, row: Row | None, wires: Sequence[Wire]) -> Iterator[Markup]:
+    for edge, backward in ((0, False), (graph.width(flow), True)):
+        shapes = graph.shapes(flow, row, wires, edge, 0, _FAR, backward=backward)
+        if shapes or not backward:
+            yield el("svg", svg.elements(shapes))
+
+
+def _caption(flow: Flow, band: Band, row: Row) -> Markup:
+    text = el("span.caption", el("b", band.title), " ", el("span.muted", f"· {band.who}"))
+    return el("div.row", el("div.line", _lanes(flow, None, graph.arriving(row)), text))
+
+
+def _row(facts: Facts, flow: Flow, row: Row, listed: int) -> Markup:
+    tags = [el("span.tag", row.times)] if row.times else []
+    tags += [el("span.tag.odd", "differs")] if row.differs else []
+    tags += (el("span.tag" + {"error": ".loud", "warning": ".odd"}.get(tone, ""), text) for tone, text in row.marks)
+    indent = f"--in:{min(row.depth, 6) * 11}px" if row.depth else None
+    cells: list[Child] = [
+        _lanes(flow, row, row.wires),
+        el("span", row.dtype and chip(row.dtype)),
+        el("span.name", el("b", row.label), tags, el("small", clipped(row.detail, 90)), style=indent),
+    ]
+    if row.kind not in ("header", "repeat"):
+        cells += [el("span", map(_weight, row.weights)), el("span", map(_cast, row.casts))]
+    if row.gradient:
+        cells.append(el("span.number", chip(row.gradient)))
+    classes = f"row.{row.kind}" + (".hit" if any(mark.tone == "error" for mark in row.marks) else "")
+    if not row.ops or row.kind == "repeat":
+        return el(f"div.{classes}", el("div.line", cells))
+    opened = any(mark.tone == "error" for index, mark in flow.marked.items() if index in row.ops)
+    inside = el("div.inside", _ops(facts, flow, row, 6 if opened and len(row.ops) > MOST_OPS else listed))
+    return el(f"details.{classes}", el("summary.line", cells), inside, open=opened)
+
+
+def _weight(weight: Weight) -> Markup:
+    tone, word = graph.WEIGHT_WORDS[weight.state]
+    said = el("small", word) if weight.state == "frozen" else el("b" if tone == "plain" else f"b.{tone}-ink", word)
+    return el("span.pair", chip(weight.dtype), " ", said)
+
+
+def _cast(cast: Cast) -> Markup:
+    return el("span.pair", chip(cast.old), "→", chip(cast.new), " ", el("small", cast.cause))
+
+
+def _ops(facts: Facts, flow: Flow, row: Row, listed: int) -> Iterator[Markup]:
+    """The row's ops under their source lines: the first few, or those around a marked one."""
+    marked = next((n for n, index in enumerate(row.ops) if index in flow.marked), 0)
+    start = max(0, min(marked - listed // 2, len(row.ops) - listed))
+    if row.module:
+        yield el("div", row.module)
+    for line, indices in groupby(row.ops[start : start + listed], key=lambda index: facts.ops[index].source):
+        if source := facts.source(line):
+            yield el("div", el("b", place(source)), " ", clipped(source.code, 110))
+        for index in indices:
+            mark = flow.marked.get(index)
+            back = [facts.ops[other] for other in flow.backward.get(index, ())]
+            yield el("p", _op(facts.ops[index], back), mark and el("b", " ", flagged(*mark)))
+    if len(row.ops) > listed:
+        yield el("div", f"and {len(row.ops) - listed:,} more ops")
+
+
+def _op(op: Op, backward: list[Op]) -> Iterator[Child]:
+    def small(dtype: str) -> Markup:
+        return el(f"i.{family(dtype)}", dtype)
+
+    yield from (op.name, "(", join((small(x.dtype) for x in op.inputs[:4]), ","), ",…" * (len(op.inputs) > 4), ")")
+    if op.dtype:
+        yield from (" → ", small(op.dtype), " " + "×".join(map(str, op.shape)))
+    if cast_of(op):
+        yield el("b", f" {op.cast}")
+    if op.peak is not None:
+        yield f" · max {number(op.peak)}"
+    if dtypes := dict.fromkeys(back.dtype for back in backward if back.dtype):
+        yield f" · backward {'/'.join(dtypes)}" + (", not finite" if any(back.nonfinite for back in backward) else "")

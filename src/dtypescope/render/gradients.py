@@ -1,0 +1,118 @@
+"""The Gradients table: what happened to each parameter, and why. Layers that fared alike share a row."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from dtypescope import diagnose
+from dtypescope.data import Facts, Finding, GradState, Param
+from dtypescope.render.gradient_map import STATE_WORDS, places
+from dtypescope.render.markup import Child, el, join
+from dtypescope.render.parts import aside, chip, chips, flagged
+from dtypescope.render.theme import stylesheet
+from dtypescope.render.words import number, share, short_name
+
+MOST_ENTRIES = 150
+_TONES = {"nonfinite": "error", "missing": "error", "ok": "ok"}
+_STYLE = stylesheet("""
+& .table .why{padding-top:0;font-size:11.5px;opacity:.8;padding-left:14px}
+& .table tr:has(+tr .why) td{border-bottom:0}
+& .params td{white-space:nowrap}
+& .params td:first-child{white-space:normal;overflow-wrap:anywhere;min-width:200px}
+""")
+
+
+class Entry(NamedTuple):
+    name: str
+    count: int
+    state: GradState
+    dtype: str
+    grad_dtype: str | None
+    norm: str
+    changed: str
+    optimizer: str
+    state_dtypes: tuple[str, ...]
+    engine: str
+    why: str
+    blamed: bool
+
+
+def entries(facts: Facts, findings: Sequence[Finding], query: str = "") -> list[Entry]:
+    """The blamed first and the frozen last. A query lists, one by one, the parameters that match all its words."""
+    reasons = diagnose.gradient_reasons(facts)
+    blamed = {name for finding in findings if finding.severity != "info" for name in finding.where}
+    located = places(facts)
+    words = query.lower().split()
+    groups: dict[tuple[object, Entry], list[Param]] = defaultdict(list)
+    for name, param in facts.params.items():
+        at = located[name]
+        alike = _shared(facts, param, reasons.get(name, ""), name in blamed or param.module in blamed)
+        text = f"{name} {' '.join(param.aliases)} {alike.dtype} {param.grad} {STATE_WORDS[param.grad]}".lower()
+        if all(word in text for word in words):
+            groups[name if words else (at.stack, at.role), alike].append(param)
+    found = []
+    for (_, alike), params in groups.items():
+        first = params[0]
+        name = short_name(first.name)
+        name = located[first.name].pattern(located[p.name].layer for p in params) if len(params) > 1 else name
+        name += "".join(f" = {short_name(alias)}" for alias in first.aliases[:1] if len(params) == 1)
+        norm, changed = _range((p.grad_norm for p in params), number), _range((p.changed for p in params), share)
+        found.append(alike._replace(name=name, count=len(params), norm=norm, changed=changed))
+    return sorted(found, key=lambda e: (not e.blamed, e.state not in ("nonfinite", "missing"), e.state == "frozen"))
+
+
+def _shared(facts: Facts, param: Param, why: str, blamed: bool) -> Entry:
+    """What parameters must have in common to share a row."""
+    optimizer = ", ".join(facts.optimizers[index].kind for index in param.optimizers)
+    optimizer = optimizer or ("none" if param.trainable and facts.optimizers else "")
+    states = tuple(sorted({dtype for key, dtype in param.state_dtypes.items() if key != "step"}))
+    engine = ", ".join(f"{role} {dtype}" for role, dtype in param.engine_dtypes.items())
+    dtype = param.quantization or param.dtype
+    return Entry("", 1, param.grad, dtype, param.grad_dtype, "", "", optimizer, states, engine, why, blamed)
+
+
+def _range(values: Iterable[float | None], spell: Callable[[float], str]) -> str:
+    known = [value for value in values if value is not None]
+    if any(map(math.isnan, known)):
+        return "NaN"
+    return " – ".join(dict.fromkeys([spell(min(known)), spell(max(known))])) if known else ""
+
+
+def table_html(found: Sequence[Entry]) -> Markup:
+    if not found:
+        return aside("No parameter matches.")
+    shown = found[:MOST_ENTRIES]
+    engine = any(entry.engine for entry in shown)
+    headers = ["parameter", "dtype", "gradient", "norm", "changed", "optimizer"]
+    rows = [el("tr", (el("th", header) for header in headers))]
+    for entry, following in zip(shown, [*shown[1:], None], strict=True):
+        rows.append(el("tr", (el("td", cell) for cell in _cells(entry))))
+        # One reason serves a run of rows.
+        repeated = following is not None and following.why == entry.why and not engine
+        notes = [f"In the engine: {entry.engine}." if entry.engine else "", "" if repeated else entry.why]
+        if any(notes):
+            rows.append(
+                el("tr", el("td.why", "↳ ", " ".join(filter(None, notes)), colspan=6, style="white-space:normal"))
+            )
+    more = aside(f"{len(found) - len(shown):,} more rows are left out.") if len(found) > len(shown) else None
+    legend = aside("“changed” is the share of a tensor's elements that the latest update really changed.")
+    return join([_STYLE, el("div.scroll", el("table.table.params", rows)), more, legend])
+
+
+def _cells(entry: Entry) -> list[Child]:
+    name = [el("span.mono", entry.name), f" ×{entry.count}" if entry.count > 1 else None]
+    word = STATE_WORDS[entry.state]
+    state = flagged(_TONES[entry.state], word) if entry.state in _TONES else word
+    return [
+        [name, el("b", " ", flagged("error", "blamed")) if entry.blamed else None],
+        chip(entry.dtype),
+        [entry.grad_dtype and [chip(entry.grad_dtype), " "], state],
+        entry.norm,
+        entry.changed,
+        [entry.optimizer, " ", chips(entry.state_dtypes)],
+    ]

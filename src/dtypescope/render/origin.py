@@ -1,0 +1,54 @@
+"""What was run and how: every result says whether it came from a GPU, an emulation or a miniature."""
+
+from __future__ import annotations
+
+from dtypescope.data import Facts
+from dtypescope.recipe import Recipe, differences
+from dtypescope.render.words import counted, size
+
+
+def subject(facts: Facts) -> str:
+    """The model's name."""
+    return str(facts.recipe.model) if facts.recipe else facts.environment.model_class or "Your model"
+
+
+def obtained(facts: Facts) -> list[str]:
+    """A few words each on the hardware, the model's size and the engine."""
+    environment, card = facts.environment, facts.environment.card
+    limits = f"{card.name}'s limits ({size(card.memory_bytes)})" if card else None
+    if environment.emulated:
+        labels = ["Emulated: CUDA's rules on a CPU", *([limits] if limits else [])]
+    elif environment.device == "cpu":
+        labels = ["Real CPU, with the CPU's own rules"]
+    else:
+        labels = [f"Real GPU: {environment.device_name or environment.device}"]
+        labels += [limits] if card and limits and card.name not in (environment.device_name or "") else []
+    if environment.miniature:
+        labels.append("Miniature")
+    if facts.engine:
+        labels.append(f"{facts.engine.name}, {counted(facts.engine.world_size, 'rank')}")
+    return labels
+
+
+def caveats(facts: Facts) -> list[str]:
+    """What a reader should know before trusting the result."""
+    said = " ".join(facts.notes).lower()
+    notes = list(facts.notes)
+    if facts.environment.miniature and "trained weights" not in said:
+        notes.insert(0, "A miniature has random weights, so it can't show overflow that depends on trained weights.")
+    if facts.truncated and "recorded" not in said:
+        notes.append("The step had too many ops, and only the first were recorded.")
+    if facts.detached and "detach" not in said:
+        notes.append("Tracing detached after the first updates, and training went on.")
+    if facts.engine and facts.engine.unsupported and facts.engine.unsupported.lower() not in said:
+        notes.append(f"Not supported: {facts.engine.unsupported}")
+    return notes
+
+
+def versions(facts: Facts) -> str:
+    return ", ".join(f"{name} {version}" for name, version in facts.environment.versions.items())
+
+
+def change_words(old: Recipe, new: Recipe) -> str:
+    """The settings of `new` that differ from `old`, such as `amp='bf16', lora=True`."""
+    return ", ".join(f"{name}={str(v) if name == 'model' else v!r}" for name, (_, v) in differences(old, new).items())

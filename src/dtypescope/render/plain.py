@@ -1,0 +1,171 @@
+"""The report for a terminal, and the short one for a bug tracker."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from dtypescope.data import Facts, Finding
+from dtypescope.render import gradients, memory, ranks, stages
+from dtypescope.render.flow.layout import lay_out
+from dtypescope.render.flow.text import flow_lines
+from dtypescope.render.gradient_map import STATE_WORDS
+from dtypescope.render.origin import caveats, obtained, subject, versions
+from dtypescope.render.parts import view_failure
+from dtypescope.render.privacy import shareable
+from dtypescope.render.theme import SYMBOLS
+from dtypescope.render.verdict import all_clear, error_text, names_of
+from dtypescope.render.words import printable, size
+
+WIDTH = 100
+MOST_GRADIENT_ROWS = 12
+MOST_SHARED_FINDINGS = 5
+
+
+def text(facts: Facts, findings: Sequence[Finding]) -> str:
+    """The verdict, then the flow, the gradients and the memory in brief."""
+    sections = [
+        [" · ".join([subject(facts), *obtained(facts)])],
+        _guarded("The strip of stages", lambda: stages.strip_text(stages.stages(facts, findings))),
+        error_text(facts).splitlines() if facts.error else [],
+        _all_clear(facts, findings),
+        *(_finding(finding) for finding in findings),
+        _titled("Ranks", lambda: _ranks(facts)),
+        _titled("Dtype flow", lambda: flow_lines(flow) if (flow := lay_out(facts, findings)).rows else []),
+        _titled("Gradients", lambda: _gradients(facts, findings)),
+        _titled("Memory", lambda: _memory(facts)),
+        [line for note in caveats(facts) for line in _wrapped(f"Note: {note}", "")],
+    ]
+    return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
+
+
+def markdown(facts: Facts, findings: Sequence[Finding]) -> str:
+    """The verdict with the versions and hardware, safe to paste in public."""
+    facts, findings = shareable(facts, findings)
+    strip = _guarded("The strip of stages", lambda: stages.strip_text(stages.stages(facts, findings)))
+    parts = [f"### dtypescope: {_literal(subject(facts))}", _fenced("\n".join(strip))]
+    parts += [_fenced(error_text(facts))] if facts.error else []
+    if clear := all_clear(facts, findings):
+        parts.append(f"**{SYMBOLS['ok']} {clear[0]}.** {clear[1]}")
+    for finding in findings[:MOST_SHARED_FINDINGS]:
+        parts.append(f"**{SYMBOLS[finding.severity]} {_literal(finding.title)}** ({_code(finding.rule)})")
+        if finding.severity != "info":
+            where = ", ".join(map(_code, [*names_of(finding), *filter(None, [finding.source])]))
+            facets = [
+                _literal(finding.message),
+                where and f"Where: {where}",
+                finding.fix and f"Fix: {_literal(finding.fix)}",
+            ]
+            parts += ["\n".join(f"- {facet}" for facet in facets if facet)]
+            parts += [_fenced(finding.code, "python")] if finding.code else []
+    if len(findings) > MOST_SHARED_FINDINGS:
+        parts.append(f"And {len(findings) - MOST_SHARED_FINDINGS} more findings.")
+    context = [
+        f"Recipe: {_code(repr(facts.recipe))}" if facts.recipe else "",
+        f"Hardware: {_literal('; '.join(obtained(facts)))}",
+        f"Versions: {_literal(versions(facts))}" if facts.environment.versions else "",
+        *map(_literal, caveats(facts)),
+    ]
+    parts += ["Run with:", "\n".join(f"- {line}" for line in context if line)]
+    return printable("\n\n".join(parts)) + "\n"
+
+
+def _literal(words: str) -> str:
+    """One line of Markdown that shows just these words, with what stands between backticks as code."""
+    line = " ".join(words.split())
+    pieces = line.split("`") if line.count("`") % 2 == 0 and "``" not in line else [line]
+    return "".join(_code(piece) if n % 2 else _escaped(piece) for n, piece in enumerate(pieces))
+
+
+def _escaped(words: str) -> str:
+    # An underscore inside a word starts no emphasis, and names stay searchable without the backslash.
+    marked = re.sub(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", words)
+    return marked.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _ticks(code: str, least: int) -> str:
+    return "`" * max(least, 1 + max(map(len, re.findall("`+", code)), default=0))
+
+
+def _code(code: str) -> str:
+    ticks = _ticks(code, 1)
+    padding = " " if len(ticks) > 1 else ""
+    return f"{ticks}{padding}{' '.join(code.split()) or ' '}{padding}{ticks}"
+
+
+def _fenced(code: str, language: str = "text") -> str:
+    return f"{_ticks(code, 3)}{language}\n{code}\n{_ticks(code, 3)}"
+
+
+def _guarded(name: str, write: Callable[[], list[str]]) -> list[str]:
+    try:
+        return write()
+    except Exception as error:
+        return [view_failure(name, error)]
+
+
+def _titled(title: str, write: Callable[[], list[str]]) -> list[str]:
+    lines = _guarded(f"The {title} view", write)
+    return [title, *(f"  {line}".rstrip() for line in lines)] if lines else []
+
+
+def _wrapped(words: str, indent: str = "  ") -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    return [line for paragraph in words.splitlines() for line in wrapper.wrap(paragraph)]
+
+
+def _all_clear(facts: Facts, findings: Sequence[Finding]) -> list[str]:
+    clear = all_clear(facts, findings)
+    return [f"{SYMBOLS['ok']} {clear[0]}", *_wrapped(clear[1])] if clear else []
+
+
+def _finding(finding: Finding) -> list[str]:
+    lines = [f"{SYMBOLS[finding.severity]} {finding.severity}: {finding.title} [{finding.rule}]"]
+    lines += _wrapped(finding.message)
+    lines += _wrapped(f"Where: {', '.join(names_of(finding))}") if finding.where else []
+    lines += [f"  At: {finding.source}"] if finding.source else []
+    lines += (line for title in finding.consequences for line in _wrapped(f"As a result: {title}"))
+    lines += _wrapped(f"Fix: {finding.fix}") if finding.fix else []
+    return lines + [f"      {line}".rstrip() for line in (finding.code or "").splitlines()]
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _ranks(facts: Facts) -> list[str]:
+    if not facts.other_ranks:
+        return []
+    differing = [f"{name}: {seen}" for name, seen in ranks.disagreements(facts)[: ranks.MOST_DIFFERENCES]]
+    return _columns([ranks.HEADERS, *ranks.summary(facts)]) + (differing or ["The ranks agree."])
+
+
+def _gradients(facts: Facts, findings: Sequence[Finding]) -> list[str]:
+    if not facts.params:
+        return []
+    counts = Counter(param.grad for param in facts.params.values())
+    lines = [", ".join(f"{counts[state]:,} {word}" for state, word in STATE_WORDS.items() if counts[state])]
+    found = [entry for entry in gradients.entries(facts, findings) if entry.blamed or entry.state != "frozen"]
+    shown = found[:MOST_GRADIENT_ROWS]
+    rows = [
+        (e.name, e.dtype, f"{e.grad_dtype or ''} {STATE_WORDS[e.state]}".strip(), e.norm, e.changed, e.engine)
+        for e in shown
+    ]
+    headers = ("parameter", "dtype", "gradient", "norm", "changed", "engine" if any(e.engine for e in shown) else "")
+    lines += _columns([headers, *rows]) if rows else []
+    lines += [f"and {len(found) - len(shown):,} more rows"] if len(found) > len(shown) else []
+    reasons = dict.fromkeys((STATE_WORDS[entry.state], entry.why) for entry in shown if entry.why)
+    return lines + [line for state, why in reasons for line in _wrapped(f"{state}: {why}", "")]
+
+
+def _memory(facts: Facts) -> list[str]:
+    lines = []
+    for title, account, card in memory.accounts(facts):
+        held = ", ".join(f"{kind} {size(sum(by_dtype.values()))}" for kind, by_dtype in memory.parts(account).items())
+        lines += [f"{title}: peak {memory.fit(account, card)[1]}", f"  {held}"]
+    return lines

@@ -1,0 +1,51 @@
+"""The whole report as HTML: a file of its own, or a notebook's saved output. Neither runs a script."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from dtypescope.data import Facts, Finding
+from dtypescope.render.markup import Child, el
+from dtypescope.render.origin import subject, versions
+from dtypescope.render.parts import aside
+from dtypescope.render.privacy import shareable
+from dtypescope.render.theme import inlined, themed
+from dtypescope.render.views import VIEWS, summary_html
+from dtypescope.render.words import printable
+
+_PAGE = ":root{color-scheme:light dark}body{max-width:1080px;margin:20px auto;padding:0 16px}"
+
+
+def page_html(facts: Facts, findings: Sequence[Finding]) -> str:
+    """A self-contained file that is safe to share."""
+    facts, findings = shareable(facts, findings)
+    sections = (_section(view.title, view.html(facts, findings), opened=True) for view in VIEWS.values())
+    head = el(
+        "head",
+        el("meta", charset="utf-8"),
+        el("meta", name="viewport", content="width=device-width,initial-scale=1"),
+        el("title", f"dtypescope: {subject(facts)}"),
+        el("style", _PAGE),
+    )
+    body = el("body", themed(summary_html(facts, findings), sections, _footer(facts)))
+    return printable(f"<!doctype html>{el('html', head, body, lang='en')}")
+
+
+def notebook_html(facts: Facts, findings: Sequence[Finding]) -> str:
+    """A fragment that keeps its verdict and pictures where style sheets and inline SVG are stripped."""
+    facts, findings = shareable(facts, findings)
+    sections = (
+        _section(view.title, view.html(facts, findings, static=True), opened=name == "flow")
+        for name, view in VIEWS.items()
+    )
+    return printable(str(themed(inlined(summary_html(facts, findings)), sections, inlined(_footer(facts)))))
+
+
+def _section(title: str, body: Child, *, opened: bool) -> Markup:
+    return el("details.section", el("summary.title", el("b", title)), body, open=opened)
+
+
+def _footer(facts: Facts) -> Markup:
+    return el("div.section", facts.recipe and aside(el("span.mono", repr(facts.recipe))), aside(versions(facts)))

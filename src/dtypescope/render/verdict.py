@@ -1,0 +1,94 @@
+"""The verdict: the real exception if there was one, then each finding with its fix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from dtypescope.data import Facts, Finding
+from dtypescope.render.markup import el, join
+from dtypescope.render.origin import caveats, obtained, subject
+from dtypescope.render.parts import aside, block, card, disclosure, flagged
+from dtypescope.render.words import counted, number, short_name
+
+MOST_NAMES = 4
+LONGEST_ERROR = 1200
+
+
+def all_clear(facts: Facts, findings: Sequence[Finding]) -> tuple[str, str] | None:
+    """A title and a sentence for a run with nothing wrong. It claims no more than the run showed."""
+    if facts.error or any(finding.severity != "info" for finding in findings):
+        return None
+    kinds = {event.kind for event in facts.events}
+    if not facts.ops:
+        return "Nothing ran", "No tensor operation took place while the trace was open."
+    if not kinds & {"backward", "grad"}:
+        return "No fault in the forward pass", "No backward pass ran, so gradients weren't checked."
+    trainable = [param for param in facts.params.values() if param.trainable]
+    fed = sum(param.grad in ("ok", "zero") for param in trainable)
+    loss = f"The loss is {number(facts.losses[-1])}. " if facts.losses else ""
+    gradients = f"{fed:,} of {counted(len(trainable), 'trainable tensor')} got a finite gradient"
+    update = ", and the optimizer took its step." if "update" in kinds else ". No update ran."
+    return "Healthy step", loss + gradients + update
+
+
+def error_text(facts: Facts) -> str:
+    """The exception as Python would print its last line."""
+    text = str(facts.error).strip()
+    return text if len(text) <= LONGEST_ERROR else text[:LONGEST_ERROR] + "…"
+
+
+def names_of(finding: Finding) -> list[str]:
+    names = [short_name(name) or "the model" for name in finding.where[:MOST_NAMES]]
+    return names + ([f"and {len(finding.where) - MOST_NAMES:,} more"] if len(finding.where) > MOST_NAMES else [])
+
+
+def title_html(facts: Facts) -> Markup:
+    return el("div", el("b", subject(facts)), el("span.muted", (f" · {label}" for label in obtained(facts))))
+
+
+def verdict_html(facts: Facts, findings: Sequence[Finding]) -> Markup:
+    alarms = [finding for finding in findings if finding.severity != "info"]
+    raised = block(error_text(facts)) if facts.error else None
+    cards = [_alarm(finding, None if n else raised) for n, finding in enumerate(alarms)]
+    if facts.error and not alarms:
+        cards.append(card("error", "The step raised an exception", raised))
+    if clear := all_clear(facts, findings):
+        cards.append(card("ok" if facts.ops else "info", clear[0], el("div.para", clear[1])))
+    cards += (
+        el("details", el("summary", flagged("info"), " ", finding.title), el("div.card.info", _explained(finding)))
+        for finding in findings
+        if finding.severity == "info"
+    )
+    return join(cards)
+
+
+def caveats_html(facts: Facts) -> Markup:
+    notes = caveats(facts)
+    return aside(" ".join(notes)) if notes else Markup()
+
+
+def _alarm(finding: Finding, raised: Markup | None) -> Markup:
+    return card(finding.severity, finding.title, raised, _explained(finding))
+
+
+def _explained(finding: Finding) -> Markup:
+    where = [*names_of(finding), *([finding.source] if finding.source else [])]
+    consequences = [el("div.para", f"– {title}") for title in finding.consequences]
+    return join(
+        [
+            el("div.para", _with_code(finding.message)),
+            el("div.para", el("b", "Where: "), el("span.mono", ", ".join(where))) if where else None,
+            el("div.para", el("b", "Fix: "), _with_code(finding.fix)) if finding.fix else None,
+            disclosure("the code", block(finding.code)) if finding.code else None,
+            disclosure(counted(len(consequences), "consequence"), consequences) if consequences else None,
+            aside(f"Rule: {finding.rule}"),
+        ]
+    )
+
+
+def _with_code(text: str) -> Markup:
+    """Sets what stands between backticks in monospace."""
+    pieces = text.split("`") if text.count("`") % 2 == 0 else [text]
+    return join(el("span.mono", piece) if n % 2 else piece for n, piece in enumerate(pieces))

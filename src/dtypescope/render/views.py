@@ -1,0 +1,75 @@
+"""The views of a trace, by name. To add one, write its drawing and list it in `VIEWS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from dtypescope.data import Facts, Finding
+from dtypescope.render import gradients, memory, stages, svg, verdict
+from dtypescope.render.drawing import Drawing
+from dtypescope.render.flow.html import flow_html
+from dtypescope.render.flow.layout import lay_out
+from dtypescope.render.flow.picture import flow_drawing
+from dtypescope.render.gradient_map import map_drawing
+from dtypescope.render.markup import el, join
+from dtypescope.render.parts import aside, guarded
+from dtypescope.render.ranges import ranges_drawing
+from dtypescope.render.ranks import ranks_html
+
+Findings = Sequence[Finding]
+
+
+class View(NamedTuple):
+    title: str
+    drawing: Callable[[Facts, Findings], Drawing]
+    richer: Callable[[Facts, Findings], Markup] | None = None  # takes the drawing's place where styles survive
+    below: Callable[[Facts, Findings], Markup] | None = None
+
+    def html(self, facts: Facts, findings: Findings, *, static: bool = False) -> Markup:
+        """The view, or a notice if it crashes. `static` adds an image for hosts that strip styles and SVG."""
+
+        def draw() -> Markup:
+            drawing = self.drawing(facts, findings) if static or not self.richer else None
+            picture = self.richer(facts, findings) if self.richer else drawing and svg.inline(drawing)
+            if static and drawing:
+                # The style sheet hides the image and shows its twin, so exactly one is seen either way.
+                picture = join([svg.image(drawing), el("div.live", picture, hidden=True, style="display:none")])
+            return join([picture, self.below and self.below(facts, findings)])
+
+        return guarded(f"The {self.title} view", draw)
+
+
+VIEWS = {
+    "flow": View(
+        "Dtype flow",
+        lambda facts, findings: flow_drawing(lay_out(facts, findings)),
+        richer=lambda facts, findings: flow_html(facts, lay_out(facts, findings)),
+    ),
+    "gradients": View(
+        "Gradients",
+        lambda facts, _: map_drawing(facts),
+        below=lambda facts, findings: gradients.table_html(gradients.entries(facts, findings)),
+    ),
+    "ranges": View("Ranges", ranges_drawing),
+    "memory": View(
+        "Memory",
+        lambda facts, _: memory.memory_drawing(facts),
+        below=lambda facts, _: aside(" ".join(memory.notes(facts))),
+    ),
+}
+
+
+def summary_html(facts: Facts, findings: Findings) -> Markup:
+    """What stands above the views: what ran and how, the stages, and the verdict."""
+    return join(
+        [
+            guarded("The title", lambda: verdict.title_html(facts)),
+            guarded("The strip of stages", lambda: stages.strip_html(stages.stages(facts, findings))),
+            guarded("The verdict", lambda: verdict.verdict_html(facts, findings)),
+            guarded("The list of notes", lambda: verdict.caveats_html(facts)),
+            guarded("The table of ranks", lambda: ranks_html(facts)),
+        ]
+    )
