@@ -55,13 +55,12 @@ def places(facts: Facts) -> dict[str, Place]:
 
 def map_drawing(facts: Facts) -> Drawing:
     drawing = Drawing("Gradient state of every parameter, by layer and role", _WIDTH)
-    cells: list[Shape] = []
     stacks: dict[str | None, dict[str, dict[int | None, list[Param]]]] = defaultdict(dict)
     for name, at in places(facts).items():
         roles = stacks[None if at.layer is None else at.stack]
         roles.setdefault(at.role, defaultdict(list))[at.layer].append(facts.params[name])
     largest = max((p.grad_norm or 0 for p in facts.params.values() if p.grad == "ok"), default=0)
-    y = _legend(drawing, cells, Counter(param.grad for param in facts.params.values()))
+    y = _legend(drawing, Counter(param.grad for param in facts.params.values()))
     for stack, roles in stacks.items():
         layers = sorted({layer for row in roles.values() for layer in row}, key=lambda layer: layer or 0)
         step = min(22, (_WIDTH - _CELLS) / len(layers))
@@ -79,14 +78,11 @@ def map_drawing(facts: Facts) -> Drawing:
                 x = drawing.chip(x, y + 8, dtype) + 3
             for layer, params in row.items():
                 worst = min(params, key=_rank)
-                cells += _cell(column[layer], y, step, worst.grad, _strength(worst, largest))
+                drawing.add(*_cell(column[layer], y, step, worst.grad, _strength(worst, largest)))
             y += _ROW
         if len(roles) > MOST_ROLES:
             drawing.add(Text(2, y + 8, f"and {len(roles) - MOST_ROLES:,} more, in the table", GREY))
             y += _ROW
-    # Like beside like, which the SVG painter joins into a few paths.
-    drawing.add(*cells)
-    drawing.shapes.sort(key=lambda s: (0, s.fill, s.opacity) if isinstance(s, Box) else (1, type(s).__name__, s.colour))
     drawing.height = y + 4
     return drawing
 
@@ -102,9 +98,9 @@ def _worst_roles(roles: dict[str, dict[int | None, list[Param]]]) -> list[tuple[
 
 
 def _strength(param: Param, largest: float) -> float:
-    """One shade paler for each factor of ten below the largest norm."""
+    """One shade fainter for each factor of ten below the largest norm."""
     ratio = largest / param.grad_norm if param.grad_norm else math.inf
-    return 1 - 0.17 * int(min(math.log10(ratio), 4)) if ratio >= 1 else 1
+    return 1 - 0.2 * int(min(math.log10(ratio), 3)) if ratio >= 1 else 1
 
 
 def _cell(x: float, y: float, step: float, state: str, strength: float = 1) -> list[Shape]:
@@ -125,12 +121,12 @@ def _cell(x: float, y: float, step: float, state: str, strength: float = 1) -> l
     return [Box(x, y, width, 16, mark.colour, 0.2), mark] if radius >= 2 else [Box(x, y, width, 16, mark.colour, 0.8)]
 
 
-def _legend(drawing: Drawing, cells: list[Shape], counts: Counter[GradState]) -> float:
+def _legend(drawing: Drawing, counts: Counter[GradState]) -> float:
     x = 2.0
     for state, word in STATE_WORDS.items():
         if counts[state]:
-            label = f"{counts[state]:,} {word}" + (" (paler: smaller norm)" if state == "ok" else "")
-            cells += _cell(x, 4, 16, state)
+            label = f"{counts[state]:,} {word}" + (" (fainter: smaller norm)" if state == "ok" else "")
+            drawing.add(*_cell(x, 4, 16, state))
             drawing.add(Text(x + 19, 12, label))
             x += 34 + len(label) * 5.6
     if not counts:

@@ -24,12 +24,12 @@ _STYLE = stylesheet("""
 & .table tr:has(+tr .why) td{border-bottom:0}
 & .params td{white-space:nowrap}
 & .params td:first-child{white-space:normal;overflow-wrap:anywhere;min-width:200px}
+& .params .mono{font-size:11px}
 """)
 
 
 class Entry(NamedTuple):
     name: str
-    count: int
     state: GradState
     dtype: str
     grad_dtype: str | None
@@ -62,7 +62,7 @@ def entries(facts: Facts, findings: Sequence[Finding], query: str = "") -> list[
         name = located[first.name].pattern(located[p.name].layer for p in params) if len(params) > 1 else name
         name += "".join(f" = {short_name(alias)}" for alias in first.aliases[:1] if len(params) == 1)
         norm, changed = _range((p.grad_norm for p in params), number), _range((p.changed for p in params), share)
-        found.append(alike._replace(name=name, count=len(params), norm=norm, changed=changed))
+        found.append(alike._replace(name=name, norm=norm, changed=changed))
     return sorted(found, key=lambda e: (not e.blamed, e.state not in ("nonfinite", "missing"), e.state == "frozen"))
 
 
@@ -73,7 +73,7 @@ def _shared(facts: Facts, param: Param, why: str, blamed: bool) -> Entry:
     states = tuple(sorted({dtype for key, dtype in param.state_dtypes.items() if key != "step"}))
     engine = ", ".join(f"{role} {dtype}" for role, dtype in param.engine_dtypes.items())
     dtype = param.quantization or param.dtype
-    return Entry("", 1, param.grad, dtype, param.grad_dtype, "", "", optimizer, states, engine, why, blamed)
+    return Entry("", param.grad, dtype, param.grad_dtype, "", "", optimizer, states, engine, why, blamed)
 
 
 def _range(values: Iterable[float | None], spell: Callable[[float], str]) -> str:
@@ -105,11 +105,10 @@ def table_html(found: Sequence[Entry]) -> Markup:
 
 
 def _cells(entry: Entry) -> list[Child]:
-    name = [el("span.mono", entry.name), f" ×{entry.count}" if entry.count > 1 else None]
     word = STATE_WORDS[entry.state]
     state = flagged(_TONES[entry.state], word) if entry.state in _TONES else word
     return [
-        [name, el("b", " ", flagged("error", "blamed")) if entry.blamed else None],
+        [el("span.mono", entry.name), el("b", " ", flagged("error", "blamed")) if entry.blamed else None],
         chip(entry.dtype),
         [entry.grad_dtype and [chip(entry.grad_dtype), " "], state],
         entry.norm,

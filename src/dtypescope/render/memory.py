@@ -80,7 +80,8 @@ def memory_drawing(facts: Facts) -> Drawing:
 def _bar(drawing: Drawing, y: float, label: str, by_dtype: dict[str, int], scale: float) -> None:
     drawing.add(Text(2, y + 9, label), Box(_LEFT, y, _BARS, 18, GREY, 0.1))
     x, legend = float(_LEFT), _LEFT + _BARS + 12.0
-    held = sorted(((count, dtype) for dtype, count in by_dtype.items() if count), reverse=True)
+    least = sum(by_dtype.values()) / 500  # a few token ids aren't worth a label
+    held = sorted(((count, dtype) for dtype, count in by_dtype.items() if count > least), reverse=True)
     for n, (count, dtype) in enumerate(held):
         drawing.add(Box(x, y, max(count * scale, 1), 18, colour(dtype)))
         x += count * scale

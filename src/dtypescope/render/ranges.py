@@ -43,7 +43,8 @@ def samples(facts: Facts, shown: Pass) -> tuple[list[Sample], list[Sample]]:
     # Results, rather than every op, leave out the masks that are huge on purpose.
     results = {x.op for call in shown.calls for x in facts.calls[call].outputs if x.op is not None and x.op in order}
     forward = [found for at in sorted(results if len(results) > 2 else order) for found in sample(at, facts.ops[at])]
-    backward = [found for at in shown.ops for op in shown.backward.get(at, ()) for found in sample(at, facts.ops[op])]
+    # A node's last op gives its gradient; the ones before hold temporaries.
+    backward = [found for at, ops in shown.backward.items() if at in order for found in sample(at, facts.ops[ops[-1]])]
     return forward, backward
 
 
@@ -93,9 +94,9 @@ def _panel(drawing: Drawing, y: float, title: str, points: list[Sample]) -> floa
     x = _RIGHT + 8.0
     for dtype in sorted({point.dtype for point in points})[:3]:
         x = drawing.chip(x, y + 12, dtype) + 4
-    worst = max(points, key=_size)
+    worst = max(points, key=_size)  # the first, among those that aren't finite
     finite = math.isfinite(worst.peak)
-    said = f"Largest: {number(worst.peak)}, in" if finite else "✖ Not finite in"
+    said = f"Largest: {number(worst.peak)}, in" if finite else "✖ First not finite in"
     drawing.add(Text(2, y + 30, f"{said} {tail(worst.name, 70)}", INK if finite else TONES["error"]))
     drawing.add(Text(_LEFT, bottom + 10, "first module", GREY, 10), Text(_RIGHT, bottom + 10, "loss", GREY, 10, "end"))
     return bottom + 26

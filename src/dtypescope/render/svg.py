@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 from markupsafe import Markup
 
@@ -31,10 +31,8 @@ def image(drawing: Drawing) -> Markup:
 
 def _svg(spec: str, drawing: Drawing, **attributes: object) -> Markup:
     width, height = _n(drawing.width), _n(drawing.height)
-    style = f"text{{dominant-baseline:central}}.ds-mono{{font-family:{MONO}}}" if "xmlns" in attributes else None
     return el(
         spec,
-        style and el("style", style),
         elements(drawing.shapes),
         width=width,
         height=height,
@@ -47,24 +45,28 @@ def _svg(spec: str, drawing: Drawing, **attributes: object) -> Markup:
 
 
 def elements(shapes: Iterable[Shape]) -> Iterator[Markup]:
-    """Neighbouring shapes that look alike share one `<path>`, which keeps reports small."""
-    for look, alike in groupby(shapes, key=_look):
-        if look is None:
-            yield from (_text(shape) for shape in alike if isinstance(shape, Text))
+    """Boxes, then lines, dots and text. Shapes that look alike share one `<path>`, which keeps reports small."""
+    paths: dict[tuple[tuple[str, object], ...], list[str]] = defaultdict(list)
+    texts = []
+    for shape in sorted(shapes, key=lambda shape: (Box, Line, Dot, Text).index(type(shape))):
+        if isinstance(shape, Text):
+            texts.append(shape)
         else:
-            yield el("path", d="".join(_outline(shape) for shape in alike if not isinstance(shape, Text)), **look)
+            paths[tuple(_look(shape).items())].append(_outline(shape))
+    yield from (el("path", d="".join(outlines), **dict(look)) for look, outlines in paths.items())
+    if code := [_text(text) for text in texts if text.mono]:
+        yield el("g", code, font_family=MONO)
+    yield from (_text(text) for text in texts if not text.mono)
 
 
-def _look(shape: Shape) -> dict[str, object] | None:
+def _look(shape: Box | Line | Dot) -> dict[str, object]:
     if isinstance(shape, Box):
         opacity = None if shape.opacity == 1 else f"{shape.opacity:.2g}"
         return {"fill": shape.fill, "fill_opacity": opacity, "stroke": shape.fill if shape.outline else None}
     if isinstance(shape, Line):
         dashes = "4 3" if shape.dashed else None
         return {"fill": "none", "stroke": shape.colour, "stroke_width": shape.width, "stroke_dasharray": dashes}
-    if isinstance(shape, Dot):
-        return {"stroke": shape.colour, "stroke_width": 2.2} if shape.form == "cross" else {"fill": shape.colour}
-    return None
+    return {"stroke": shape.colour, "stroke_width": 2.2} if shape.form == "cross" else {"fill": shape.colour}
 
 
 def _outline(shape: Box | Line | Dot) -> str:
@@ -83,10 +85,10 @@ def _outline(shape: Box | Line | Dot) -> str:
 
 def _text(shape: Text) -> Markup:
     return el(
-        "text.mono" if shape.mono else "text",
+        "text",
         printable(shape.text),
-        x=_n(shape.x),
-        y=_n(shape.y),
+        x=round(shape.x),
+        y=round(shape.y + 0.35 * shape.size),
         fill=None if shape.colour == "currentColor" else shape.colour,
         font_size=None if shape.size == 11 else shape.size,
         font_weight="600" if shape.bold else None,

@@ -79,7 +79,7 @@ html[theme=dark] &{{color:#dadce0}}
 & .live{{display:block!important}}
 & .still{{display:none}}
 & .scroll{{overflow-x:auto}}
-& .picture{{display:block;max-width:100%;height:auto}}
+& .picture{{margin:4px 0;display:block;max-width:100%;height:auto}}
 & table{{color:inherit;font-size:12px}}
 & table tbody tr,& table tbody tr:nth-child(n),& table tbody tr:hover{{background:none}}
 & .table{{border-collapse:collapse;margin:4px 0;table-layout:auto}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from markupsafe import Markup
@@ -30,7 +31,8 @@ def all_clear(facts: Facts, findings: Sequence[Finding]) -> tuple[str, str] | No
     loss = f"The loss is {number(facts.losses[-1])}. " if facts.losses else ""
     gradients = f"{fed:,} of {counted(len(trainable), 'trainable tensor')} got a finite gradient"
     update = ", and the optimizer took its step." if "update" in kinds else ". No update ran."
-    return "Healthy step", loss + gradients + update
+    complete = "update" in kinds and all(map(math.isfinite, facts.losses[-1:]))
+    return "Healthy step" if complete else "No fault found", loss + gradients + update
 
 
 def error_text(facts: Facts) -> str:

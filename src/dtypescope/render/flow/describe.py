@@ -9,7 +9,7 @@ from dtypescope.data import Facts, Finding, Op, Param, Region
 from dtypescope.data.dtypes import is_float
 from dtypescope.render.flow.model import Band, Cast, Mark, Row, Weight
 from dtypescope.render.flow.passes import Pass
-from dtypescope.render.words import counted, place
+from dtypescope.render.words import counted, number, place
 
 _TELLING = ("attention", "loss", "entropy", "softmax", "mm", "conv", "norm", "detach", ".apply")
 _MASKING = ("masked_fill", "where", "full", "fill", "scalar_tensor", "triu")
@@ -124,8 +124,6 @@ class Describer:
         marks = [self.marked[index] for index in row.ops if index in self.marked]
         names = [*modules, *used, *(param.module for param in used.values())]
         marks += [] if marks else self.blame(names)
-        if ops and ops[-1].nonfinite and not any(word in op.name for op in ops for word in _MASKING):
-            marks.append(Mark("warning", "NaN" if ops[-1].low != ops[-1].low else "inf"))
         if row.kind == "module" and any(op.name == "detach" for op in ops):
             marks.append(Mark("plain", "detach inside"))
         row.marks = tuple(dict.fromkeys([*marks, *(Mark("plain", f"{title} inside") for title in sorted(inner))]))
@@ -149,8 +147,20 @@ def _same_entry(outer: Region, inner: Region) -> bool:
     return outer.detail == "reentrant" and (outer.first_op, outer.call) == (inner.first_op, inner.call)
 
 
+def _first_nonfinite(facts: Facts, shown: Pass) -> dict[int, Mark]:
+    """Where an infinity or a NaN first left a module or arose in backward. All that follows is only its wake."""
+    results = {x.op for call in shown.calls for x in facts.calls[call].outputs}
+    forward = [i for i in shown.ops if i in results and not any(word in facts.ops[i].name for word in _MASKING)]
+    for index in [*forward, *sorted(back for ops in shown.backward.values() for back in ops)]:
+        op = facts.ops[index]
+        if op.nonfinite:
+            what = f"first {number(op.peak or 0)}" + (" in backward" if op.phase == "backward" else "")
+            return {shown.forward_of(facts, index): Mark("warning", what)}
+    return {}
+
+
 def _marked_ops(facts: Facts, findings: Sequence[Finding], shown: Pass) -> dict[int, Mark]:
-    marked = {
+    marked = _first_nonfinite(facts, shown) | {
         shown.forward_of(facts, finding.op): Mark(finding.severity, "starts here")
         for finding in reversed(findings)
         if finding.op is not None and finding.severity != "info"

@@ -57,14 +57,14 @@ def shapes(
             turn = x + (LANE if node > x else -LANE)
             lines.append(Line(((x, top), (x, y), (turn, y)), hue, curved=True))
             lines += [Line(((turn, y), (node, y)), hue)] if turn != node else []
-    return [*sorted(lines, key=lambda line: line.colour), *(_node(row, node, y, backward) if row else ())]
+    return [*lines, *(_node(row, node, y, backward) if row else ())]
 
 
 def _node(row: Row, x: float, y: float, backward: bool) -> list[Dot]:
     if row.lane is None or (backward and not row.gradient):
         return []
     failed = [mark.text for mark in row.marks if mark.text.startswith("failed")]
-    if (failed and (failed[0] != "failed") == backward) or (backward and row.bad_gradient):
+    if failed and (failed[0] != "failed") == backward:
         return [Dot(x, y, 4, TONES["error"], "cross")]
     hue = colour(row.dtype) if row.dtype else GREY
     return [

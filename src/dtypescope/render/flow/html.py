@@ -18,7 +18,7 @@ from dtypescope.render.theme import CHECKPOINT, GREY, MONO, TONES, colour, famil
 from dtypescope.render.words import clipped, number, place
 
 MOST_OPS = 40  # listed in one row
-OP_BUDGET = 600  # listed in all, which bounds a report's size
+OP_BUDGET = 400  # listed in all, which bounds a report's size
 _FAR = 9999  # wires run on to here and are clipped, so they stretch when a row opens or wraps
 _LINE = tint(GREY, 0.28)
 _STYLE = stylesheet(f"""
@@ -175,7 +175,7 @@ def _op(op: Op, backward: list[Op]) -> Iterator[Child]:
 
     yield from (op.name, "(", join((small(x.dtype) for x in op.inputs[:4]), ","), ",…" * (len(op.inputs) > 4), ")")
     if op.dtype:
-        yield from (" → ", small(op.dtype), " " + "×".join(map(str, op.shape)))
+        yield from (" → ", small(op.dtype), " " + "×".join(map(str, op.shape)) if op.shape else "")
     if cast_of(op):
         yield el("b", f" {op.cast}")
     if op.peak is not None:

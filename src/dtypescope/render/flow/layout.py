@@ -76,8 +76,6 @@ def _readers(facts: Facts, shown: Pass, rows: list[Row], position: dict[int, int
         row = rows[target]
         if index in reached and is_float(row.dtype):
             row.gradient = row.dtype  # autograd gives every tensor a gradient of its own dtype
-        if any(facts.ops[back].nonfinite for back in shown.backward.get(index, ())):
-            row.bad_gradient = True
         for operand in facts.ops[index].inputs:
             source = target if operand.op is None else position.get(operand.op, target)
             # An edge that points up joins two layers of one fold.
@@ -125,8 +123,6 @@ def _route(rows: list[Row], readers: Readers) -> int:
                 row.wires.append(Wire("tap", lane, tensor.dtype, tensor.readers[n]))
         if row.kind not in ("header", "never"):
             row.lane = ended[0] if ended else free()
-            if not row.ops and row.kind == "module" and (lane_of := _passing(rows, n, lanes)) is not None:
-                row.lane, row.gradient = lane_of, row.dtype if lanes[lane_of].last_gradient > n else None
             widest = max(widest, row.lane + 1)
             for order, tensor in enumerate(sorted(made[n], key=lambda tensor: tensor.dtype != row.dtype)):
                 lane = free() if order else row.lane
@@ -134,12 +130,6 @@ def _route(rows: list[Row], readers: Readers) -> int:
                 row.wires.append(Wire("out", lane, tensor.dtype, tensor.last_gradient > n))
                 widest = max(widest, lane + 1)
     return widest
-
-
-def _passing(rows: list[Row], n: int, lanes: dict[int, _Tensor]) -> int | None:
-    """The lane of the tensor that a module with no ops, such as an identity, handed straight on."""
-    lane = next((rows[above].lane for above in range(n - 1, -1, -1) if rows[above].lane is not None), None)
-    return lane if lane in lanes else None
 
 
 def _caption(shown: Pass, lanes: int) -> str:

@@ -51,7 +51,6 @@ class Row:
     casts: tuple[Cast, ...] = ()
     marks: tuple[Mark, ...] = ()
     gradient: str | None = None  # the dtype of the gradient that came back to its result
-    bad_gradient: bool = False
     count: int = 1  # how many identical siblings it stands for
     numbers: list[int] = field(default_factory=list)  # their numbers, which `name` then leaves out
     differs: bool = False  # from most of its numbered siblings

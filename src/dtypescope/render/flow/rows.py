@@ -36,7 +36,7 @@ class Grouping:
         blocks: dict[int, list[Row]] = {}
         for index in reversed(self._calls):
             if self._closed.get(index, index) == index:
-                blocks[index] = [self._module(index)] if index in self._closed else self._container(index, blocks)
+                blocks[index] = self._module(index) if index in self._closed else self._container(index, blocks)
         self.rows = [*inputs, *self._body(None, blocks), *self._never_ran()]
 
     def _find_helpers(self) -> list[int]:
@@ -116,19 +116,16 @@ class Grouping:
             row.marks = (Mark("error", "failed"),)
         return row
 
-    def _module(self, index: int) -> Row:
+    def _module(self, index: int) -> list[Row]:
         results = [operand.dtype for operand in self.facts.calls[index].outputs]
         row = self._start(index, Row("module", "", ops=self._own[index]))
         failure = row.marks
         row.dtype = next((dtype for dtype in (*filter(is_float, results), *results)), None)
-        if not row.ops:  # such as a dropout of 0, which lies in the regions of its neighbours
-            call = self.facts.calls[index]
-            nearby = self.facts.ops[max(call.first_op - 1, 0) : call.first_op + 1]
-            row.regions = common_start([self.describer.path(op.region) for op in nearby] or [()])
         self.describer.fill(row, self._covered[index])
         row.marks = (*failure, *row.marks)
         self.owner.update(dict.fromkeys(row.ops, row))
-        return self._folder.sign(row)
+        # An identity or a reshape leaves the flow as it was.
+        return [self._folder.sign(row)] if row.ops or row.marks or row.weights else []
 
     def _container(self, index: int, blocks: dict[int, list[Row]]) -> list[Row]:
         body = self._body(index, blocks)
@@ -139,7 +136,7 @@ class Grouping:
             return body
         header.regions = common_start([row.regions for row in body] or [()])
         header.marks = header.marks or self.describer.blame([header.module])
-        return [self._folder.sign(header, body), *body]
+        return [self._folder.sign(header, body), *body] if body or header.marks else []
 
     def _body(self, index: int | None, blocks: dict[int, list[Row]]) -> list[Row]:
         """A call's children and the code between them, in order, with identical neighbours folded."""

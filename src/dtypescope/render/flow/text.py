@@ -37,7 +37,6 @@ def _notes(row: Row) -> str:
         clipped(row.detail, 60) if row.kind in ("header", "repeat", "input") else "",
         ", ".join(f"{weight.dtype} {WEIGHT_WORDS[weight.state][1]}" for weight in row.weights),
         ", ".join(f"{cast.old}→{cast.new} {cast.cause}" for cast in row.casts),
-        "gradient not finite" if row.bad_gradient else "",
     ]
     return "; ".join(filter(None, notes))
 
