@@ -17,6 +17,7 @@ from dtypescope.emulate.patches import Patches, Shared
 from dtypescope.emulate.torch_internals import Kernel
 
 _HALF = (torch.float16, torch.bfloat16)
+_BLOCK = 2**20  # elements
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
@@ -29,11 +30,30 @@ def fast_half() -> Iterator[None]:
 
 def _install(patches: Patches) -> None:
     internals.self_check()
-    kernels = dict.fromkeys(["mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"], _in_fp32())
+    kernels = dict.fromkeys(["addmm", "bmm", "baddbmm", "convolution", "convolution_backward"], _in_fp32())
+    kernels["mm"] = _mm
     # The log-sum-exp that attention keeps for backward is fp32 in any case.
     kernels[_ATTENTION] = _in_fp32(fp32_output=1)
     kernels[f"{_ATTENTION}_backward"] = _in_fp32(fp32_input=5)
     internals.wrap_cpu_kernels(patches, {internals.aten(name): kernel for name, kernel in kernels.items()})
+
+
+def _mm(native: Kernel, left: torch.Tensor, right: torch.Tensor) -> Any:
+    dtype = left.dtype
+    if dtype not in _HALF or right.dtype != dtype:
+        return native(left, right)
+    if right.numel() <= 2 * _BLOCK or left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
+        return native(left.float(), right.float()).to(dtype)
+    # A whole fp32 copy of a large weight costs more in fresh pages than the product does, so it goes block by block.
+    left = left.float()
+    if right.stride(0) == 1:
+        blocks = right.split(_BLOCK // right.shape[0] + 1, dim=1)
+        return torch.cat([native(left, block.float()).to(dtype) for block in blocks], dim=1)
+    rows = _BLOCK // right.shape[1] + 1
+    total = left.new_zeros(left.shape[0], right.shape[1])
+    for part, block in zip(left.split(rows, dim=1), right.split(rows), strict=True):
+        total.addmm_(part, block.float())
+    return total.to(dtype)
 
 
 def _in_fp32(fp32_input: int | None = None, fp32_output: int | None = None) -> Kernel:

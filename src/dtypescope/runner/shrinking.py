@@ -25,7 +25,7 @@ _FEED_FORWARD = re.compile(
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|feed_forward_size|ff_dim|mlp_dim).*|d_ff|dff|dim_ff|[dn]_inner"
 )
 _OTHER_WIDTH = re.compile(r".*(_size|_dim|_width|_rank|_lowrank|_channels?|_state|_dimension|_size_global)")
-_NOT_A_WIDTH = re.compile(r".*(window|chunk|block|image|patch|crop|pool|kernel|group|batch|context|stride).*")
+_NOT_A_WIDTH = re.compile(r".*(window|chunk|block|image|patch|crop|pool_|kernel|group|batch|context|stride).*")
 _VOCABULARY = re.compile(r".*(vocab_size|_vocab$|codebook_size).*")
 _TOKEN = re.compile(r".*_token_(id|ids|index)|(pad|bos|eos|unk|mask)_index|vocab_offset")
 _LAYER_INDICES = re.compile(r".*(_layers|_layer_ids|_idxs|_indexes|_indices|_layer_idx)")
@@ -55,7 +55,8 @@ def _shrunk(old: Settings, width: int | None, vocabulary: int | None) -> Setting
         else:
             new[name] = _size(name, value, old, width, vocabulary)
     _cut_layers(old, new)
-    _mend(old, new)
+    for mend in (_mend_attention, _mend_rotary, _mend_groups, _mend_state_space):  # equations between settings
+        mend(old, new)
     return new
 
 
@@ -161,48 +162,53 @@ def _cut_layers(old: Settings, new: Settings) -> None:
         new["per_layer_config"] = {key: item for key, item in new["per_layer_config"].items() if int(key) < depth}
 
 
-def _mend(old: Settings, new: Settings) -> None:
-    """Restore the equations that hold between settings."""
+def _has(settings: Settings, *names: str) -> bool:
+    return all(_is_count(settings.get(name)) for name in names)
 
-    def has(*names: str) -> bool:
-        return all(_is_count(old.get(name)) for name in names)
 
+def _mend_attention(old: Settings, new: Settings) -> None:
     for name in ("qk_rope_head_dim", "rotary_dim"):
-        if has(name):
+        if _has(old, name):
             new[name] = min(old[name], HEAD_SIZE // 2)
-    if has("qk_rope_head_dim") and old.get("head_dim") == old["qk_rope_head_dim"]:
+    if _has(old, "qk_rope_head_dim") and old.get("head_dim") == old["qk_rope_head_dim"]:
         new["head_dim"] = new["qk_rope_head_dim"]
-    if has("qk_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"):
+    if _has(old, "qk_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"):
         new["qk_head_dim"] = new["qk_nope_head_dim"] + new["qk_rope_head_dim"]
-    for groups in ("n_group", "num_expert_group"):
-        if has(groups, "topk_group") and old[groups] > 1:
-            new[groups], new["topk_group"] = 2, 1
     if old.get("attention_types") and "attention_layers" in new:
         new["attention_types"] = [[new["attention_layers"], 1]]
-    for name in ("rope_parameters", "rope_scaling"):
-        if isinstance(new.get(name), dict):
-            _mend_rotary(new[name], new[name].get("partial_rotary_factor") or old.get("partial_rotary_factor") or 1)
-    # State-space layers: heads × head size = expansion × width.
-    for heads, size, expand in [
-        ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
-        ("n_mamba_heads", "mamba_headdim", "mamba_expand"),
-        ("num_heads", "head_dim", "expand"),
-    ]:
-        if has(heads, size, expand):
-            new[heads] = old[expand] * WIDTH // new[size]
-            if has("mamba_d_ssm"):
-                new["mamba_d_ssm"] = old[expand] * WIDTH
-    for name in ("n_groups", "mamba_n_groups", "mamba_ngroups", "o_groups"):
-        if has(name):
-            new[name] = min(old[name], 2)
 
 
-def _mend_rotary(rotary: Settings, share: float) -> None:
+def _mend_rotary(old: Settings, new: Settings) -> None:
     """These lists have an entry for each rotary frequency, or add up to their number."""
-    frequencies = int(HEAD_SIZE * share) // 2
+    rotary = new.get("rope_parameters") or new.get("rope_scaling")
+    if not isinstance(rotary, dict):
+        return
+    frequencies = int(HEAD_SIZE * (rotary.get("partial_rotary_factor") or old.get("partial_rotary_factor") or 1)) // 2
     for name in ("long_factor", "short_factor"):
         if rotary.get(name):
             rotary[name] = rotary[name][:frequencies]
     if sections := rotary.get("mrope_section"):
         rest = [frequencies // len(sections)] * (len(sections) - 1)
         rotary["mrope_section"] = [frequencies - sum(rest), *rest]
+
+
+def _mend_groups(old: Settings, new: Settings) -> None:
+    for name in ("n_group", "num_expert_group"):
+        if _has(old, name, "topk_group") and old[name] > 1:
+            new[name], new["topk_group"] = 2, 1
+    for name in ("n_groups", "mamba_n_groups", "mamba_ngroups", "o_groups"):
+        if _has(old, name):
+            new[name] = min(old[name], 2)
+
+
+def _mend_state_space(old: Settings, new: Settings) -> None:
+    """Heads × head size = expansion × width."""
+    for heads, size, expand in [
+        ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
+        ("n_mamba_heads", "mamba_headdim", "mamba_expand"),
+        ("num_heads", "head_dim", "expand"),
+    ]:
+        if _has(old, heads, size, expand):
+            new[heads] = old[expand] * WIDTH // new[size]
+            if _has(old, "mamba_d_ssm"):
+                new["mamba_d_ssm"] = old[expand] * WIDTH
