@@ -23,7 +23,7 @@ CHOICES = {
     "engine": ("off", "ddp", "fsdp2", "zero1", "zero2", "zero3"),
     "zero_quantized": ("off", "weights", "nontrainable"),
 }
-_FLAGS = ("lora", "upcast_trainable", "upcast_adapters", "miniature", "trust_remote_code")
+_FLAGS = ("lora", "upcast_trainable", "upcast_adapters", "keep_tied", "miniature", "trust_remote_code")
 _MINIMUM = {"steps": 1, "seed": 0, "batch_size": 1, "seq_len": 2, "lora_rank": 1, "ranks": 1}
 
 
@@ -95,6 +95,7 @@ class Recipe:
     lora_rank: int = 8
     lora_targets: tuple[str, ...] = ()  # empty: peft's choice for the model; or ("all-linear",)
     upcast_adapters: bool = True  # peft's autocast_adapter_dtype
+    keep_tied: bool = False  # peft's ensure_weight_tying, for tied embeddings in modules_to_save
     optimizer: str = "adamw"
     max_grad_norm: float = 1.0  # 0 turns clipping off
     task: str = "auto"

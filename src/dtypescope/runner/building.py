@@ -1,0 +1,98 @@
+"""Give a blueprint its weights: a checkpoint's, seeded random ones, or none."""
+
+from __future__ import annotations
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from dtypescope.data.dtypes import TORCH_NAMES
+from dtypescope.recipe import Recipe
+from dtypescope.runner.blueprint import Blueprint
+from dtypescope.runner.manners import seed_everything
+from dtypescope.runner.miniature import shrink
+from dtypescope.runner.refusals import ModelUnreachable, is_stand_in
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    """The dtype of "fp16", "bf16" or "fp32". "auto" means fp32 where no checkpoint says otherwise."""
+    dtype: torch.dtype = getattr(torch, TORCH_NAMES.get(name, "float32"))
+    return dtype
+
+
+def load_dtype(plan: Blueprint, recipe: Recipe) -> torch.dtype:
+    """The dtype asked for, with "auto" read from the config."""
+    saved = getattr(plan.config, "dtype", None)
+    if recipe.load_dtype == "auto" and saved in (torch.float16, torch.bfloat16):
+        return torch.float16 if saved == torch.float16 else torch.bfloat16
+    return torch_dtype(recipe.load_dtype)
+
+
+def quantization_settings(plan: Blueprint, recipe: Recipe) -> dict[str, Any]:
+    """The arguments of `BitsAndBytesConfig`. 4-bit layers compute in AMP's dtype, or else in the load dtype."""
+    if recipe.quantization == "4bit":
+        compute = load_dtype(plan, recipe) if recipe.amp == "off" else torch_dtype(recipe.amp)
+        return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": compute}
+    return {"load_in_8bit": True} if recipe.quantization == "8bit" else {}
+
+
+def stand_in_config(plan: Blueprint) -> Any:
+    """The config of the recipe's miniature."""
+    return copy.deepcopy(plan.config) if plan.source.startswith("tiny:") else shrink(plan.config)
+
+
+def load(plan: Blueprint, recipe: Recipe, device: torch.device) -> Any:
+    """The seed decides a miniature's weights and any new head."""
+    small = stand_in_config(plan) if is_stand_in(recipe) else None
+    seed_everything(recipe.seed, device)
+    options: dict[str, Any] = {"dtype": load_dtype(plan, recipe)}
+    if settings := quantization_settings(plan, recipe):
+        options |= {"quantization_config": transformers.BitsAndBytesConfig(**settings), "device_map": {"": device}}
+    if small is not None:
+        # Drawn in fp32 and then loaded like a checkpoint: `.to(dtype)` would also round buffers and fp32 modules.
+        drawn = _from_config(plan, recipe, small, torch.float32)
+        model = type(drawn).from_pretrained(None, config=drawn.config, state_dict=drawn.state_dict(), **options)
+    else:
+        _require_weights(plan, recipe)
+        options |= {"dtype": "auto"} if recipe.load_dtype == "auto" else {}
+        model = plan.auto_class.from_pretrained(
+            plan.source, trust_remote_code=recipe.trust_remote_code, weights_only=True, **options
+        )
+    return model if settings else model.to(device)
+
+
+def skeleton(plan: Blueprint, recipe: Recipe) -> Any:
+    """The unquantised model at full size on the meta device, in the dtypes that `from_pretrained` would give."""
+    dtype = load_dtype(plan, recipe)
+    with torch.device("meta"):
+        model = _from_config(plan, recipe, copy.deepcopy(plan.config), dtype)
+    kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        kept += getattr(model, "_keep_in_fp32_modules", None) or ()
+    for name, parameter in model.named_parameters():
+        if any(re.search(rf"(^|\.){part}($|\.)", name) for part in kept):
+            parameter.data = parameter.data.float()
+    return model
+
+
+def twin(model: Any) -> Any:
+    """A copy of the modules and buffers whose parameters are new objects over the same memory."""
+    memo = {}
+    for parameter in model.parameters():
+        memo[id(parameter)] = shared = torch.nn.Parameter(parameter.data, parameter.requires_grad)
+        shared.__dict__.update(parameter.__dict__)
+    return copy.deepcopy(model, memo)
+
+
+def _from_config(plan: Blueprint, recipe: Recipe, config: Any, dtype: torch.dtype) -> Any:
+    return plan.auto_class.from_config(config, dtype=dtype, trust_remote_code=recipe.trust_remote_code)
+
+
+def _require_weights(plan: Blueprint, recipe: Recipe) -> None:
+    folder = Path(plan.source)
+    if folder.is_dir() and not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
+        raise ModelUnreachable(f"The folder {recipe.model} has a config but no weights.", recipe, has_config=True)

@@ -1,0 +1,278 @@
+"""A recipe as a plain script that needs no dtypescope. Everything from the user goes in through `repr`."""
+
+from __future__ import annotations
+
+import copy
+import math
+import textwrap
+from collections.abc import Mapping
+from keyword import iskeyword
+from typing import Any
+
+import torch
+
+from dtypescope import emulate
+from dtypescope.recipe import CustomModel, Recipe
+from dtypescope.runner import batch, building, preparing, step
+from dtypescope.runner.bench import Bench
+from dtypescope.runner.blocks import repeated_blocks
+from dtypescope.runner.blueprint import TASKS, Blueprint
+from dtypescope.runner.custom import build_custom
+from dtypescope.runner.manners import undisturbed
+from dtypescope.runner.refusals import explained, is_stand_in
+
+_WIDTH = 88
+_OPTIMIZERS = {
+    "adamw": "torch.optim.AdamW(trainable, lr={lr})",
+    "adamw-fused": "torch.optim.AdamW(trainable, lr={lr}, fused=True)",
+    "adamw-8bit": "bnb.optim.AdamW8bit(trainable, lr={lr})",
+    "adafactor": "Adafactor(trainable, lr={lr}, scale_parameter=False, relative_step=False)",
+    "sgd": "torch.optim.SGD(trainable, lr={lr})",
+}
+_NOT_SETTINGS = ("model_type", "transformers_version", "architectures", "dtype", "torch_dtype", "_name_or_path")
+
+
+class _Script:
+    """Paragraphs of code, and the imports that they need."""
+
+    def __init__(self) -> None:
+        self.modules = {"torch"}
+        self.names: dict[str, set[str]] = {}
+        self.paragraphs: list[str] = []
+
+    def use(self, module: str, *names: str) -> None:
+        self.names.setdefault(module, set()).update(names)
+
+    def add(self, *lines: str | None) -> None:
+        if kept := [line for line in lines if line]:
+            self.paragraphs.append("\n".join(kept))
+
+    def __str__(self) -> str:
+        imports = [f"import {module}" for module in sorted(self.modules)]
+        imports += [f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(self.names.items())]
+        return "\n\n".join(["\n".join(imports), *self.paragraphs]) + "\n"
+
+
+def write_script(bench: Bench, recipe: Recipe) -> str:
+    """Reads the model's config and tokenizer, and no weights."""
+    out = _Script()
+    _device(out, recipe)
+    with undisturbed(), explained(recipe):
+        if isinstance(recipe.model, CustomModel):
+            _custom_model(out, recipe)
+            _prepare(out, recipe, build_custom(recipe.replace(quantization="off"), torch.device("cpu")), None)
+            forward = _custom_batch(out, recipe, recipe.model)
+        else:
+            plan = bench.blueprint(recipe)
+            small = building.stand_in_config(plan) if is_stand_in(recipe) else None
+            _model(out, recipe, plan, small)
+            model = building.skeleton(Blueprint(small, plan.task, plan.source) if small else plan, recipe)
+            _prepare(out, recipe, model, plan.task)
+            _batch(out, recipe, plan, model.config, has_tokenizer=bench.tokenizer(recipe) is not None)
+            forward = "model(**batch).loss"
+    _loop(out, recipe, forward)
+    return str(out)
+
+
+def _comment(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent="# ", subsequent_indent="# ")
+
+
+def _literal(value: Any) -> str:
+    """Like `repr`, but valid Python for infinities too."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float({str(value)!r})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(_literal, value))}]" if isinstance(value, list | tuple) else repr(value)
+
+
+def _call(head: str, *arguments: str, **keywords: Any) -> str:
+    """A call on one line if that fits, or else with an argument on each."""
+    parts = [*arguments]
+    for name, value in keywords.items():
+        is_plain = name.isidentifier() and not iskeyword(name)  # a config file's keys may be anything
+        parts.append(f"{name}={_literal(value)}" if is_plain else f"**{_literal({name: value})}")
+    line = f"{head}({', '.join(parts)})"
+    return line if len(line) <= _WIDTH else "\n".join([f"{head}(", *(f"    {part}," for part in parts), ")"])
+
+
+def _device(out: _Script, recipe: Recipe) -> None:
+    if recipe.engine != "off":
+        out.add(_comment(f"This is one process: it leaves out the recipe's engine, {recipe.engine}."))
+    if recipe.hardware == "cpu":
+        out.add("device = 'cpu'")
+        return
+    differs = emulate.resolve(recipe.hardware).emulated and (recipe.amp != "off" or recipe.load_dtype != "fp32")
+    caveat = (
+        "The trace applied CUDA's rules to a CPU. Run on a CPU, this script follows the CPU's own: autocast leaves "
+        "softmax, norms and sums in half precision, bf16 gradients can be unscaled, and half-precision products are "
+        "slow. So the last digits, and rarely the outcome, can differ there."
+    )
+    out.add(_comment(caveat) if differs else None, "device = 'cuda' if torch.cuda.is_available() else 'cpu'")
+
+
+def _model(out: _Script, recipe: Recipe, plan: Blueprint, small: Any) -> None:
+    auto = TASKS[plan.task].auto_class
+    out.use("transformers", auto)
+    trust = {"trust_remote_code": True} if recipe.trust_remote_code else {}
+    dtype = "auto" if recipe.load_dtype == "auto" and small is None else building.load_dtype(plan, recipe)
+    options = [f"dtype={dtype!r}"]
+    if settings := building.quantization_settings(plan, recipe):
+        out.use("transformers", "BitsAndBytesConfig")
+        out.add(_call("quantization = BitsAndBytesConfig", **settings))
+        options += ["quantization_config=quantization", "device_map={'': device}"]
+    move = None if settings else "model.to(device)"
+    seed = f"torch.manual_seed({recipe.seed})"
+    if small is None:
+        out.add(seed, _call(f"model = {auto}.from_pretrained", repr(plan.source), *options, **trust), move)
+        return
+    out.use("transformers", "AutoConfig")
+    if type(small).__module__.startswith("transformers."):
+        config = _call("config = AutoConfig.for_model", repr(small.model_type), **_config_settings(small))
+    else:
+        config = _call("config = AutoConfig.from_pretrained", repr(plan.source), **trust, **_config_settings(small))
+    out.add("# A miniature: random weights, drawn in fp32 and then loaded like a checkpoint.", config)
+    out.add(
+        seed,
+        _call(f"drawn = {auto}.from_config", "config", dtype=torch.float32, **trust),
+        _call(
+            "model = type(drawn).from_pretrained", "None, config=drawn.config, state_dict=drawn.state_dict()", *options
+        ),
+        move,
+    )
+
+
+def _config_settings(config: Any) -> dict[str, Any]:
+    """What differs from the class's defaults, if that rebuilds the config; or else everything."""
+    full = {name: value for name, value in config.to_dict().items() if name not in _NOT_SETTINGS}
+    try:
+        defaults = type(config)().to_dict()
+        changed = {name: value for name, value in full.items() if name not in defaults or defaults[name] != value}
+        rebuilt = type(config)(**copy.deepcopy(changed)).to_dict()
+    except Exception:  # some classes have no usable defaults
+        return full
+    return changed | {name: value for name, value in full.items() if rebuilt.get(name) != value}
+
+
+def _custom_model(out: _Script, recipe: Recipe) -> None:
+    assert isinstance(recipe.model, CustomModel)
+    given = "build, batch and loss_fn" if recipe.model.loss else "build and batch"
+    out.add(
+        _comment(f"Define {given} first, as you gave them to CustomModel."),
+        f"torch.manual_seed({recipe.seed})",
+        f"model = build({building.torch_dtype(recipe.load_dtype)}).to(device)",
+        _comment(f"The trace also swapped each nn.Linear but the last for bitsandbytes' {recipe.quantization} layer.")
+        if recipe.quantization != "off"
+        else None,
+    )
+
+
+def _prepare(out: _Script, recipe: Recipe, model: Any, task: str | None) -> None:
+    changes = preparing.config_changes(model.config, task) if task else {}
+    lines = [f"torch.manual_seed({recipe.seed})", *(f"model.config.{name} = {new!r}" for name, new in changes.items())]
+    reentrant = recipe.checkpointing == "reentrant"
+    if recipe.checkpointing != "off" and (task or getattr(model, "supports_gradient_checkpointing", False)):
+        lines.append(f"model.{preparing.checkpointing_method(model, recipe)}({{'use_reentrant': {reentrant}}})")
+        lines += ["model.enable_input_require_grads()"] if preparing.needs_input_grads(recipe) else []
+    elif recipe.checkpointing != "off":
+        out.use("functools", "partial")
+        out.use("torch.utils.checkpoint", "checkpoint")
+        lines += [
+            f"for name in {repeated_blocks(model)!r}:",
+            "    block = model.get_submodule(name)  # pass its tensors by position",
+            f"    block.forward = partial(checkpoint, block.forward, use_reentrant={reentrant})",
+        ]
+    if recipe.lora:
+        out.use("peft", "LoraConfig", "get_peft_model")
+        upcast = "" if recipe.upcast_adapters else ", autocast_adapter_dtype=False"
+        lines.append(_call("lora = LoraConfig", **preparing.lora_settings(model, recipe, task)))
+        lines.append(f"model = get_peft_model(model, lora{upcast})" + ("" if task else ".get_base_model()"))
+    lines += ["model.train()", "trainable = [p for p in model.parameters() if p.requires_grad]"]
+    if recipe.upcast_trainable:
+        lines += ["for p in trainable:", "    p.data = p.data.float()"]
+    out.add(*lines)
+
+
+def _batch(out: _Script, recipe: Recipe, plan: Blueprint, config: Any, *, has_tokenizer: bool) -> None:
+    rows, length = recipe.batch_size, recipe.seq_len
+    if has_tokenizer:
+        out.use("transformers", "AutoTokenizer")
+        trust = {"trust_remote_code": True} if recipe.trust_remote_code else {}
+        lines = [
+            _call("tokenizer = AutoTokenizer.from_pretrained", repr(plan.source), **trust),
+            "texts = [",
+            *(f"    {text!r}," for text in batch.texts_of(recipe)),
+            "]",
+            f"rows = [' '.join([texts[row % len(texts)]] * {length}) for row in range({rows})]",
+            f"tokens = torch.tensor(tokenizer(rows, truncation=True, max_length={length}).input_ids)",
+        ]
+    else:
+        vocabulary = config.get_text_config().vocab_size
+        lines = [
+            f"generator = torch.Generator().manual_seed({recipe.seed})",
+            f"tokens = torch.randint({batch.FIRST_TOKEN}, {vocabulary!r}, ({rows}, {length}), generator=generator)",
+        ]
+        if (end := batch.closing_token(config, plan.task)) is not None:
+            lines += [f"tokens[tokens == {end!r}] = {batch.FIRST_TOKEN}", f"tokens[:, -1] = {end!r}"]
+    labels = "tokens"
+    if plan.task == "classification":
+        count, labels = config.num_labels, "labels"
+        made = f"torch.arange({rows}) % {count}" if batch.has_classes(config) else f"torch.ones({rows}, {count})"
+        lines.append(f"labels = {made}")
+    out.add(*lines, f"batch = {{'input_ids': tokens.to(device), 'labels': {labels}.to(device)}}")
+
+
+def _custom_batch(out: _Script, recipe: Recipe, custom: CustomModel) -> str:
+    """Returns the expression for the loss."""
+    half = recipe.load_dtype in ("fp16", "bf16")
+    if isinstance(custom.batch, Mapping):
+        moved, call = "{key: move(x) for key, x in batch.items()}", "model(**batch)"
+    elif isinstance(custom.batch, tuple | list):
+        moved, call = "[move(x) for x in batch]", "model(*batch)"
+    else:
+        moved, call = "move(batch)", "model(batch)"
+    move = "x.to(device, dtype if x.is_floating_point() else None)" if half else "x.to(device)"
+    out.add("def move(x):", f"    return {move} if torch.is_tensor(x) else x")
+    out.add("def loss_in(output):", "    return output if torch.is_tensor(output) else output['loss']")
+    out.add(
+        "dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())" if half else None,
+        f"batch = {moved}",
+    )
+    return f"loss_in({'loss_fn(model, batch)' if custom.loss else call})"
+
+
+def _loop(out: _Script, recipe: Recipe, forward: str) -> None:
+    if recipe.optimizer == "adamw-8bit":
+        out.modules.add("bitsandbytes as bnb")
+    if recipe.optimizer == "adafactor":
+        out.use("transformers.optimization", "Adafactor")
+    scaled = recipe.amp == "fp16"
+    out.add(
+        f"optimizer = {_OPTIMIZERS[recipe.optimizer].format(lr=recipe.lr)}",
+        "scaler = torch.amp.GradScaler(device)" if scaled else None,
+    )
+    body = [f"loss = {forward}"]
+    if recipe.amp != "off":
+        body = [f"with torch.autocast(device, dtype={building.torch_dtype(recipe.amp)}):", f"    {body[0]}"]
+    body.append("print('loss', loss.item())")
+    body += ["scaler.scale(loss).backward()", "scaler.unscale_(optimizer)"] if scaled else ["loss.backward()"]
+    if recipe.max_grad_norm:
+        body.append(f"torch.nn.utils.clip_grad_norm_(trainable, {recipe.max_grad_norm})")
+    if not scaled:
+        body += ["optimizer.step()", "optimizer.zero_grad()"]
+        out.add(f"for step in range({recipe.steps}):", *(f"    {line}" for line in body))
+        return
+    body += [
+        "scale = scaler.get_scale()",
+        "scaler.step(optimizer)",
+        "scaler.update()",
+        "optimizer.zero_grad()",
+        "if scaler.get_scale() >= scale:",
+        "    updates, skips = updates + 1, 0",
+        "else:  # the scaler skipped the update, and lowered its scale",
+        "    skips += 1",
+        f"    if skips >= ({step.MOST_SKIPS} if loss.isfinite() else {step.MOST_HOPELESS_SKIPS}):",
+        "        break",
+    ]
+    out.add("updates = skips = 0", f"while updates < {recipe.steps}:", *(f"    {line}" for line in body))

@@ -1,0 +1,165 @@
+"""`Session`: runs recipes one after another, keeping what a toggle doesn't change."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dtypescope import emulate
+from dtypescope.data import Memory
+from dtypescope.errors import DtypescopeError, RecipeError
+from dtypescope.recipe import CustomModel, Recipe
+from dtypescope.result import Trace
+from dtypescope.runner import building, fixing, sweeping
+from dtypescope.runner.bench import Bench
+from dtypescope.runner.custom import build_custom
+from dtypescope.runner.estimate import estimate
+from dtypescope.runner.manners import undisturbed
+from dtypescope.runner.preparing import saveable_modules
+from dtypescope.runner.refusals import explained
+from dtypescope.runner.running import record_step, require_one_process
+from dtypescope.runner.scripting import write_script
+from dtypescope.runner.step import Progress, silent
+
+_MOST_ESTIMATES = 64
+_RAN_HERE: weakref.WeakValueDictionary[int, Recipe] = weakref.WeakValueDictionary()
+
+
+class Session:
+    """Every run gives the same bits as a fresh `run`, and only the untouched weights outlive it."""
+
+    def __init__(self, *, keep_weights: bool = True) -> None:
+        self._bench = Bench(keep=keep_weights)
+        self._estimates: dict[Recipe, Memory] = {}
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, recipe: Recipe, progress: Progress | None = None) -> Trace:
+        """Take and trace the recipe's step. A step that fails is a result; bad input raises."""
+        recipe, progress = as_recipe(recipe), progress or silent
+        require_one_process(recipe)
+        hardware = emulate.resolve(recipe.hardware)
+        with self._working(hardware.device):
+            facts = record_step(self._bench, recipe, hardware, progress)
+        _RAN_HERE[id(recipe)] = recipe
+        if not recipe.miniature or not isinstance(recipe.model, str) or recipe.model.startswith("tiny:"):
+            return Trace.of(facts)
+        try:
+            return Trace.of(facts, full_size_memory=self._full_size(recipe, progress))
+        except DtypescopeError as refusal:
+            return Trace.of(facts, notes=(*facts.notes, f"The full-size memory is unknown. {refusal}"))
+
+    def search(
+        self, recipe: Recipe, progress: Progress | None = None, trace: Trace | None = None
+    ) -> tuple[fixing.Attempt, ...]:
+        """Every fix that was tried: the proven ones, best first, then the rejected. `trace` saves running `recipe`."""
+        return fixing.search(as_recipe(recipe), self.run, progress or silent, trace)
+
+    def fix(self, recipe: Recipe, progress: Progress | None = None, trace: Trace | None = None) -> list[Trace]:
+        """The traces of the proven fixes, best first."""
+        return [tried.trace for tried in self.search(recipe, progress, trace) if tried.trace and not tried.rejected]
+
+    def sweep(self, recipe: Recipe, axes: Mapping[str, Any], progress: Progress | None = None) -> sweeping.Sweep:
+        """Run every combination of the values in `axes`."""
+        return sweeping.run_grid(as_recipe(recipe), axes, self.run, progress)
+
+    def module_choices(self, recipe: Recipe) -> tuple[str, ...]:
+        """Names for `modules_to_save`, read from the model without loading its weights."""
+        with undisturbed(), explained(recipe):
+            if isinstance(recipe.model, CustomModel):
+                return saveable_modules(build_custom(recipe.replace(quantization="off"), torch.device("cpu")))
+            return saveable_modules(building.skeleton(self._bench.blueprint(recipe), recipe))
+
+    def script(self, recipe: Recipe) -> str:
+        """A plain script, without dtypescope, that takes the same step."""
+        return write_script(self._bench, recipe)
+
+    def close(self) -> None:
+        """Free the kept weights. The session can still be used."""
+        self._bench.clear()
+        self._estimates.clear()
+        _release_gpu()
+
+    @contextmanager
+    def _working(self, device: torch.device) -> Iterator[None]:
+        try:
+            with undisturbed(device):
+                yield
+        except (KeyboardInterrupt, MemoryError):
+            self._bench.clear()
+            raise
+        finally:
+            self._bench.sweep_up()
+            _release_gpu()
+
+    def _full_size(self, recipe: Recipe, progress: Progress) -> Memory:
+        key = recipe.replace(lr=0, seed=0, text=(), provenance=None)
+        if key not in self._estimates:
+            progress(f"Estimating the full-size memory of {recipe.model}")
+            if len(self._estimates) == _MOST_ESTIMATES:
+                del self._estimates[next(iter(self._estimates))]
+            self._estimates[key] = estimate(recipe)
+        return self._estimates[key]
+
+
+def run(recipe: Recipe | str | None = None, *, progress: Progress | None = None, **settings: Any) -> Trace:
+    """Take one real training step, and return its trace. `settings` change the recipe: `run(amp="bf16")`.
+
+    A step that fails is a result (`trace.error`). Bad input raises a `DtypescopeError`.
+    """
+    with Session(keep_weights=False) as session:
+        return session.run(as_recipe(recipe, settings), progress)
+
+
+def fix(recipe: Recipe, *, progress: Progress | None = None) -> list[Trace]:
+    """The traces of nearby recipes that really ran healthy: the smallest change first, then the least memory.
+
+    The list is empty if the recipe is healthy already, or if nothing that was tried cured it.
+    """
+    with Session() as session:
+        return session.fix(recipe, progress)
+
+
+def sweep(recipe: Recipe | None = None, *, progress: Progress | None = None, **axes: Any) -> sweeping.Sweep:
+    """Run a grid of settings, such as `sweep(recipe, amp=["off", "fp16"], lora=[False, True])`."""
+    with Session() as session:
+        return session.sweep(as_recipe(recipe), axes, progress)
+
+
+def module_choices(recipe: Recipe) -> tuple[str, ...]:
+    """Names for `modules_to_save`, read from the model without loading its weights."""
+    return Session().module_choices(recipe)
+
+
+def script(recipe: Recipe) -> str:
+    """A plain script, without dtypescope, that takes the same step."""
+    return Session().script(recipe)
+
+
+def ran_here(recipe: Recipe) -> bool:
+    """Whether this very recipe ran in this process, so that running it again fetches and trusts nothing new."""
+    return _RAN_HERE.get(id(recipe)) is recipe
+
+
+def as_recipe(given: object, settings: Mapping[str, Any] | None = None) -> Recipe:
+    """A recipe from a recipe, a model or nothing."""
+    if given is None or isinstance(given, str | CustomModel):
+        given = Recipe() if given is None else Recipe(given)
+    if not isinstance(given, Recipe):
+        hint = " Pass its .recipe." if isinstance(given, Trace) else ""
+        hint = " Wrap a model in ds.CustomModel, or use ds.trace." if isinstance(given, torch.nn.Module) else hint
+        raise RecipeError(f"A ds.Recipe is needed here, not a {type(given).__name__}.{hint}")
+    return given.replace(**settings) if settings else given
+
+
+def _release_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,28 @@
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dtypescope import emulate
+from dtypescope.recipe import CARDS
+
+
+def on_card(name="T4"):
+    """The emulation, even on a machine with a GPU."""
+    return emulate.behave_as(emulate.Hardware(torch.device("cpu"), card=CARDS[name], emulated=True))
+
+
+class Watch(TorchDispatchMode):
+    """Lists (op, dtype of its first input, dtype of its output)."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if args and isinstance(args[0], torch.Tensor) and isinstance(result, torch.Tensor):
+            self.ops.append((op.overloadpacket.__name__, args[0].dtype, result.dtype))
+        return result
+
+    @property
+    def casts(self):
+        return [(old, new) for name, old, new in self.ops if name == "_to_copy"]
