@@ -1,7 +1,9 @@
-"""Rules: pure functions from facts to findings."""
+"""Rules: pure functions from facts to findings. Imports nothing heavy."""
 
-from dtypescope.data import Facts, Finding
+from dtypescope.diagnose import rules
+from dtypescope.diagnose.ranking import diagnose
+from dtypescope.diagnose.reasons import gradient_reasons, reassurances
+from dtypescope.diagnose.reference import explain
+from dtypescope.diagnose.registry import RULES, Rule
 
-
-def diagnose(facts: Facts) -> tuple[Finding, ...]:
-    return ()
+__all__ = ["RULES", "Rule", "diagnose", "explain", "gradient_reasons", "reassurances", "rules"]

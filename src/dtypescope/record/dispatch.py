@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from bisect import bisect_right
 from types import FrameType
 from typing import Any
 
@@ -35,22 +34,16 @@ from dtypescope.record.tape import (
 _GRADIENT_SAMPLE = 256
 
 
-class NodeIndex:
+class NodeIndex(dict[int, int]):
     """Autograd's sequence numbers, and the forward op that each belongs to."""
 
-    def __init__(self) -> None:
-        self.numbers: list[int] = []
-        self.ops: list[int] = []
-
-    def add(self, number: int, op: int) -> None:
-        if not self.numbers or number > self.numbers[-1]:
-            self.numbers.append(number)
-            self.ops.append(op)
-
-    def find(self, number: int) -> int | None:
-        """A view's node isn't listed, and gets the op before it."""
-        at = bisect_right(self.numbers, number) - 1
-        return self.ops[at] if at >= 0 and number - self.numbers[at] < 64 else None
+    def find(self, node: Any) -> int | None:
+        """A view's node isn't listed, and gets the op that used the view."""
+        number = private.sequence_number(node)
+        if number in self:
+            return self[number]
+        step = -1 if type(node).__name__ == "CopySlices" else 1  # made after the in-place op that it stands for
+        return next((self[near] for near in range(number, number + 16 * step, step) if near in self), None)
 
 
 class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
@@ -103,7 +96,7 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
         tape = self.tape
         phase, call = tape.phase, tape.call
         source = node = forward = None
-        if kind.special and not self._cuts_graph(args[0], frame):
+        if kind.special and not self._cuts_graph(kind, args[0], frame):
             return None
         if phase == "backward":
             node, forward = self._backward_place()
@@ -132,10 +125,12 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
             None, None, None, None, node, forward,
         ]  # fmt: skip
 
-    def _cuts_graph(self, tensor: Tensor, frame: FrameType) -> bool:
+    def _cuts_graph(self, kind: OpKind, tensor: Tensor, frame: FrameType) -> bool:
         """Whether a `detach` or `item` is someone's own, and not autograd or torch keeping house."""
         sources = self.tape.sources
-        if self.tape.phase != "forward" or not tensor.requires_grad:
+        # Inside a reentrant checkpoint nothing requires grad yet, but a detach still shows intent.
+        matters = tensor.requires_grad or (kind.name == "detach" and self.tape.innermost("checkpoint") is not None)
+        if not matters or self.tape.phase not in ("forward", "recompute"):
             return False
         return sources.kind(frame) >= LIBRARY and sources.locate(frame)[1] != self._last_site
 
@@ -143,9 +138,8 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
         node = private.current_node()
         if node is None:
             return None, None
-        number = private.sequence_number(node)
-        forward = self.recompute_nodes.find(number) if self.tape.backward_depth > 1 else None
-        return type(node).__name__, self.forward_nodes.find(number) if forward is None else forward
+        forward = self.recompute_nodes.find(node) if self.tape.backward_depth > 1 else None
+        return type(node).__name__, self.forward_nodes.find(node) if forward is None else forward
 
     def _after(self, kind: OpKind, row: Row, args: Any, result: Any) -> None:
         tape = self.tape
@@ -172,7 +166,7 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
             self.sites[index] = self._last_site
             if any(operand.requires_grad for operand in row[INPUTS]) and torch.is_grad_enabled():
                 nodes = self.forward_nodes if phase == "forward" else self.recompute_nodes
-                nodes.add(private.next_sequence_number() - 1, index)
+                nodes.setdefault(private.next_sequence_number() - 1, index)
         elif phase != "backward" and first.dtype is not torch.float16:
             return  # an optimizer's wide arithmetic is judged by what it does to the weights
         if kind.measure and first.dtype in MEASURABLE and has_values(first):

@@ -56,17 +56,29 @@ def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 def newly_initialised(model: nn.Module, models: list[Any]) -> set[int]:
     """Ids of frozen parameters that the checkpoint didn't supply, and whose values are still an initialiser's."""
     weights = [weight for inner in models for name, weight in inner.named_parameters() if "lora_" not in name]
-    if sum(hasattr(weight, _LOADED) for weight in weights) * 2 <= len(weights):
-        return set()  # built from a config, or copied since
+    marked = sum(hasattr(weight, _LOADED) for weight in weights) * 2 > len(weights)
+    # A model built from a config, or copied, has no marks. Only its task head is suspect then.
+    suspects = model.named_modules() if marked else _task_heads(models)
     spreads = [getattr(inner.config, key, None) for inner in models for key in ("initializer_range", "init_std")]
     fresh: set[int] = set()
-    for name, module in model.named_modules():
+    for name, module in suspects:
         weight = module._parameters.get("weight")
         if weight is None or weight.requires_grad or hasattr(weight, _LOADED) or "lora_" in name:
             continue
         if weight.dim() > 1 and weight.is_floating_point() and _looks_initialised(weight, spreads):
             fresh.update(id(parameter) for parameter in module.parameters(recurse=False))
     return fresh
+
+
+def _task_heads(models: list[Any]) -> list[tuple[str, nn.Module]]:
+    return [
+        part
+        for inner in models
+        if type(inner).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice"))
+        for name, child in inner.named_children()
+        if name != inner.base_model_prefix
+        for part in child.named_modules()
+    ]
 
 
 def _looks_initialised(weight: torch.Tensor, spreads: list[Any]) -> bool:

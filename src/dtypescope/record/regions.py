@@ -95,7 +95,7 @@ class RegionObservers:
         yield
         tape = self.tape
         node = private.current_node()
-        forward = None if node is None else self.ops.forward_nodes.find(private.sequence_number(node))
+        forward = None if node is None else self.ops.forward_nodes.find(node)
         checkpoint = None if forward is None else tape.rows[forward][REGION]
         while checkpoint is not None and tape.regions[checkpoint].kind != "checkpoint":
             checkpoint = tape.regions[checkpoint].parent
@@ -140,7 +140,7 @@ class RegionObservers:
                 block = tape.storages.find(output)
                 if block is not None and block.name is None:
                     block.op, block.cut = op, None
-        (self.ops.recompute_nodes if tape.phase == "recompute" else self.ops.forward_nodes).add(number, op)
+        (self.ops.recompute_nodes if tape.phase == "recompute" else self.ops.forward_nodes)[number] = op
 
     def _function_backward(self, args: Any, kwargs: Any) -> Observation:
         tape = self.tape

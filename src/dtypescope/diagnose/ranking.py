@@ -1,0 +1,59 @@
+"""Runs the rules, folds each consequence into its cause, and puts the root cause first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dtypescope.data import Facts, Finding
+from dtypescope.diagnose.evidence import Evidence
+from dtypescope.diagnose.registry import CRASH, RULES, Claim, Rule
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+def diagnose(facts: Facts) -> tuple[Finding, ...]:
+    """What is wrong with this run, the root cause first."""
+    ev = Evidence(facts)
+    findings: list[Finding] = []
+    explained_by: dict[str, int] = {}
+    for rule in sorted(RULES.values(), key=lambda rule: rule.rank):
+        for claim in _claims(rule, ev):
+            symptoms = list(claim.explains)
+            if symptoms and all(symptom in explained_by for symptom in symptoms):
+                cause = explained_by[symptoms[0]]
+                if rule.family != "Fallback":
+                    findings[cause] = replace(findings[cause], consequences=(*findings[cause].consequences, claim.title))
+                continue
+            explained_by = dict.fromkeys(symptoms, len(findings)) | explained_by
+            findings.append(_finding(rule, claim, facts))
+
+    def place(index: int) -> tuple[int, bool, bool]:
+        finding = findings[index]
+        stopped_the_step = explained_by.get(CRASH) == index and finding.rule != "unexplained-error"
+        return _SEVERITIES.index(finding.severity), not stopped_the_step, finding.rule == "does-not-fit"
+
+    return tuple(findings[index] for index in sorted(range(len(findings)), key=place))
+
+
+def _claims(rule: Rule, ev: Evidence) -> list[Claim]:
+    try:
+        return list(rule.check(ev))
+    except Exception as fault:  # one rule's bug mustn't cost the user the others
+        message = f"That is a bug in dtypescope, not in your code: {fault!r:.200}"
+        return [Claim("info", f"The rule {rule.id} failed, so this fault wasn't checked for", message, "")]
+
+
+def _finding(rule: Rule, claim: Claim, facts: Facts) -> Finding:
+    source = facts.source(claim.source)
+    return Finding(
+        rule=rule.id,
+        severity=claim.severity,
+        title=claim.title,
+        message=claim.message.strip(),
+        fix=claim.fix,
+        where=tuple(dict.fromkeys(name for name in claim.where if name)),
+        source=None if source is None else str(source),
+        code=claim.code,
+        op=claim.op,
+        changes=tuple(claim.changes),
+    )

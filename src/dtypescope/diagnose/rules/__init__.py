@@ -1,0 +1,29 @@
+"""The rules, a file per family. Importing a file registers its rules."""
+
+from dtypescope.diagnose.rules import (
+    adapters,
+    checkpointing,
+    fallback,
+    graph,
+    hardware,
+    loop,
+    loss,
+    mismatch,
+    ranges,
+    rounding,
+    scaling,
+)
+
+__all__ = [
+    "adapters",
+    "checkpointing",
+    "fallback",
+    "graph",
+    "hardware",
+    "loop",
+    "loss",
+    "mismatch",
+    "ranges",
+    "rounding",
+    "scaling",
+]

@@ -1,0 +1,269 @@
+"""Rules about weights that the gradient can't reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dtypescope.data import Param
+from dtypescope.diagnose import wording as say
+from dtypescope.diagnose.breaks import Break, absent_gradients, broken_by
+from dtypescope.diagnose.evidence import Evidence
+from dtypescope.diagnose.registry import CRASH, Claim, rule
+
+FAMILY = "Graph"
+
+
+def _symptoms(ev: Evidence, params: list[Param]) -> list[str]:
+    return [*say.names(params), *([CRASH] if ev.loss_has_no_graph else [])]
+
+
+def teachers(ev: Evidence) -> set[str]:
+    """Gradient-less weights that only give the loss a target, while others train: a teacher or reference model."""
+    trained = [param for param in ev.params if param.arrivals]
+    candidates = [name for name, cause in ev.analysis(absent_gradients).items() if cause.kind in ("no-grad", "detach")]
+    if not trained or not candidates:
+        return set()
+    feeds_trained = ev.ancestors(use for param in trained for use in ev.uses_of.get(param.name, []) if use in ev.feeds_loss)
+    in_eval = {call.module for call in ev.facts.calls} - {call.module for call in ev.facts.calls if call.training}
+    trains_in_eval = any(param.module in in_eval for param in trained)
+    twins = {(param.name.partition(".")[2], param.shape) for param in trained}
+    groups: dict[str, list[Param]] = {}
+    for name in candidates:
+        groups.setdefault(name.partition(".")[0], []).append(ev.facts.params[name])
+    found: set[str] = set()
+    for top, params in groups.items():
+        if any(use in feeds_trained for param in params for use in ev.uses_of.get(param.name, [])):
+            continue
+        if (
+            any(word in top.lower() for word in ("teacher", "ref", "target", "ema", "momentum"))
+            or all((param.name.partition(".")[2], param.shape) in twins for param in params)
+            or all(param.name in ev.written_by_hand for param in params)
+            or (not trains_in_eval and all(param.module in in_eval for param in params))
+        ):
+            found.update(say.names(params))
+    return found
+
+
+def _students(ev: Evidence, broken: list[tuple[Param, Break]]) -> list[tuple[Param, Break]]:
+    return [(param, cause) for param, cause in broken if param.name not in ev.analysis(teachers)]
+
+
+def how_it_is_cut(ev: Evidence, index: int) -> str:
+    op = ev.ops[index]
+    place = f"{say.inside(ev.module_at(index))}{say.at(ev, op.source)}"
+    if op.name == "detach":
+        return f"`detach` (or `.data`, `.numpy()`, `torch.tensor(x)`) {place}"
+    if op.name == "_local_scalar_dense":
+        return f"`.item()` {place}"
+    if op.name == "lift_fresh":
+        return f"a new tensor built from plain numbers {place}"
+    if op.name.endswith(".apply"):
+        return f"`{op.name}` {place}, whose backward gives it no gradient"
+    if op.dtype and not op.dtype.startswith(("fp", "bf")):
+        return f"`{op.name}` {place}, which gives {op.dtype} values"
+    return f"`.data` or a copy on the way into `{op.name}` {place}"
+
+
+@rule(
+    "graph-detached",
+    FAMILY,
+    rank=43,
+    title="The graph is cut between trainable weights and the loss",
+    remedy="Remove the cut. If those weights aren't meant to train, freeze them.",
+)
+def graph_detached(ev: Evidence) -> Iterator[Claim]:
+    """`detach`, `.data`, `.item()`, a trip through NumPy, `torch.tensor(x)` and `argmax` keep the values and drop
+    the graph. Weights before the cut get no gradient; setting `requires_grad` on the loss only hides that. A cut
+    that leaves every weight another path, or that shields a teacher, is not reported."""
+    broken = _students(ev, broken_by(ev, "detach"))
+    if not broken:
+        return
+    params, cut = [param for param, _ in broken], broken[-1][1].op or 0
+    yield Claim(
+        "error",
+        f"The graph is cut, and {say.count(len(params), 'trainable tensor', 'gets/get')} no gradient",
+        f"The output of {say.holders(params)} reaches the loss only through {how_it_is_cut(ev, cut)}.",
+        "Keep that value a floating-point tensor in the graph (`torch.stack` joins losses; `softmax` stands in for "
+        "`argmax`). If those weights aren't meant to train, freeze them with `requires_grad_(False)`.",
+        where=[params[0].name, ev.module_at(cut), params[-1].name, *say.names(params)],
+        source=ev.ops[cut].source,
+        op=cut,
+        explains=_symptoms(ev, params),
+    )
+
+
+@rule(
+    "forward-under-no-grad",
+    FAMILY,
+    rank=42,
+    title="Weights meant to train run under no_grad",
+    remedy="Take that forward pass out of `no_grad`, or freeze those weights.",
+)
+def forward_under_no_grad(ev: Evidence) -> Iterator[Claim]:
+    """Under `no_grad` or `inference_mode` no graph is built. A decorator left on an encoder that was later
+    unfrozen, or a `set_grad_enabled(False)` left from evaluation, does this. A teacher or reference model, or
+    anything that no optimizer holds, is not reported."""
+    broken = _students(ev, broken_by(ev, "no-grad"))
+    if not broken:
+        return
+    params, cause = [param for param, _ in broken], broken[0][1]
+    region = ev.facts.regions[cause.region or 0]
+    before = region.source is None
+    yield Claim(
+        "error",
+        f"{say.count(len(params), 'trainable tensor', 'gets/get')} no gradient, because of `{region.kind}`",
+        f"{say.sentence(say.op_at(ev, cause.op or 0))} runs under `{region.kind}`, {say.entered(ev, region)}. "
+        f"No gradient can pass it to reach {say.holders(params)}.",
+        "Call `torch.set_grad_enabled(True)` before training, and leave any `no_grad` block."
+        if before
+        else f"Remove that `{region.kind}` for training. If those weights aren't meant to train, freeze them.",
+        where=[params[0].name, ev.facts.module_of(region.call), ev.module_at(cause.op), *say.names(params)],
+        source=region.source if not before else ev.ops[cause.op or 0].source,
+        op=cause.op,
+        explains=_symptoms(ev, params),
+    )
+
+
+@rule(
+    "inference-tensor-in-training",
+    FAMILY,
+    rank=26,
+    title="A tensor made in inference_mode is used in training",
+    remedy="Evaluate under `torch.no_grad()` instead, or clone the tensor outside inference mode.",
+)
+def inference_tensor_in_training(ev: Evidence) -> Iterator[Claim]:
+    """Tensors made under `inference_mode` can never be saved for backward or changed in place outside it. A cache
+    filled during validation, or features from a frozen model, make the next training step raise."""
+    error = ev.error
+    if error is None or not any(words in error.message.lower() for words in ("inference tensor", "inferencemode")):
+        return
+    call = ev.facts.calls[error.call] if error.call is not None else None
+    made = [
+        (operand.op, region)
+        for operand in (*error.operands, *(call.inputs if call else ()))
+        if operand.op is not None
+        for region in ev.regions_of(ev.ops[operand.op])
+        if region.kind == "inference_mode" and ev.ops[operand.op].name != "input"
+    ]
+    what = say.listed(error.inference_tensors) or "a tensor"
+    origin = f"by {say.op_at(ev, made[0][0])}, under an `inference_mode` {say.entered(ev, made[0][1])}" if made else "under `inference_mode`"
+    lightning = "Pass `inference_mode=False` to the Trainer" if ev.uses("lightning") else "Use `torch.no_grad()` there instead"
+    module = ev.facts.module_of(error.call)
+    yield Claim(
+        "error",
+        f"A tensor made in inference mode is trained through {say.inside(module)}",
+        f"The line{say.at(ev, error.source)} uses {what}, which was made {origin}.",
+        f"{lightning}, or `.clone()` the tensor outside inference mode.",
+        where=[*(ev.module_at(op) for op, _ in made[:1]), module, *(x.name for x in error.operands)],
+        source=error.source,
+        op=made[0][0] if made else error.op,
+        explains=[CRASH],
+    )
+
+
+@rule(
+    "module-forward-bypassed",
+    FAMILY,
+    rank=44,
+    title="A parent reads a layer's weight, so the layer's own forward never runs",
+    remedy="Call the layer, or put the adapter on a module that is called.",
+)
+def module_forward_bypassed(ev: Evidence) -> Iterator[Claim]:
+    """Code such as `F.linear(x, self.proj.weight)`, which `nn.MultiheadAttention` uses for `out_proj`, skips
+    whatever wraps that layer. An adapter on it exists, counts as trainable, and does nothing."""
+    broken = broken_by(ev, "bypassed")
+    if not broken:
+        return
+    params, cause = [param for param, _ in broken], broken[0][1]
+    yield Claim(
+        "error",
+        f"{say.listed([cause.module or ''])} is never called, though its weight is used",
+        f"{say.sentence(say.op_at(ev, cause.op or 0))} reads the weight directly, so {say.holders(params)} never "
+        f"ran, and {say.count(len(params), 'trainable tensor', 'gets/get')} no gradient.",
+        "Call the layer instead of reading `.weight`" + (", or name its parent in `target_modules`, or use `target_parameters`." if ev.uses("peft") else "."),
+        where=[cause.module, *say.names(params)],
+        source=ev.ops[cause.op or 0].source,
+        op=cause.op,
+        explains=_symptoms(ev, params),
+    )
+
+
+@rule(
+    "unused-parameter",
+    FAMILY,
+    rank=75,
+    title="A trainable weight never reaches the loss",
+    remedy="Freeze or remove it, or use its output in the loss.",
+)
+def unused_parameter(ev: Evidence) -> Iterator[Claim]:
+    """A layer that never runs, or whose output is dropped, gets no gradient. On one device that passes unnoticed.
+    DistributedDataParallel waits for that gradient, and raises on the second step. Experts that got no token and
+    layers dropped at random are reported only under DDP, which waits for those too."""
+    engine = ev.facts.engine
+    strict_ddp = engine is not None and engine.name == "ddp" and engine.options.get("find_unused_parameters") != "True"
+    crashed = strict_ddp and ev.error is not None and "reduction" in ev.error.message
+    broken = broken_by(ev, "dead-end", "unused", *(("idle",) if strict_ddp else ()))
+    broken = [(param, cause) for param, cause in broken if param.name not in ev.written_by_hand]
+    if not broken or not any(event.kind == "backward" for _, event in ev.passes):
+        return
+    params = [param for param, _ in broken]
+    ran = [param for param, cause in broken if cause.kind == "dead-end"]
+    never = [param for param, cause in broken if cause.kind != "dead-end"]
+    story = [f"The output of {say.holders(ran)} never reaches the loss."] if ran else []
+    story += [f"{say.sentence(say.holders(never))} took no part in the forward pass."] if never else []
+    if strict_ddp:
+        story.append("DDP waits for those gradients, and " + ("raised on the next step." if crashed else "will raise on the next step (predicted)."))
+    elif engine is None:
+        story.append("Under DistributedDataParallel this would raise on the second step.")
+    flag = "`ddp_find_unused_parameters=True`" if ev.uses("trainer") else "`find_unused_parameters=True`"
+    op = broken[0][1].op
+    yield Claim(
+        "error" if strict_ddp or ev.loss_has_no_graph else "warning",
+        f"{say.count(len(params), 'trainable tensor', 'has/have')} no effect on the loss",
+        " ".join(story),
+        "Freeze them with `requires_grad_(False)`, remove them, or use their output in the loss."
+        + (f" If they are used on some steps only, pass {flag}." if strict_ddp else ""),
+        where=say.names(params),
+        source=None if op is None else ev.ops[op].source,
+        op=op,
+        explains=[*_symptoms(ev, params), *([CRASH] if crashed else [])],
+    )
+
+
+@rule(
+    "unregistered-parameters",
+    FAMILY,
+    rank=45,
+    title="Weights in a plain list, dict or attribute never train",
+    remedy="Hold them in `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`.",
+)
+def unregistered_parameters(ev: Evidence) -> Iterator[Claim]:
+    """PyTorch registers only modules and parameters that are attributes, or are in its own containers. Layers in
+    a plain list, layers made inside `forward`, and `nn.Parameter(...).to(device)` take part and get gradients, but
+    `parameters()`, `.to()` and `state_dict()` miss them."""
+    params = [p for p in ev.params if not p.registered and not p.optimizers and p.name not in ev.written_by_hand]
+    params = [p for p in params if not p.name.startswith("<") or _used_by_the_model(ev, p)]
+    if not params:
+        return
+    use = next(iter(ev.uses_of.get(params[0].name, [])), None)
+    call = None if use is None else ev.ops[use].call
+    parent = None if call is None else ev.facts.calls[call].parent
+    yield Claim(
+        "error",
+        f"{say.count(len(params), 'tensor', 'gets/get')} gradients, but {'is' if len(params) == 1 else 'are'} missing from `model.parameters()`",
+        f"PyTorch doesn't know that {say.holders(params)} belong to the model, so they are never updated or saved.",
+        "Make them in `__init__`, and hold them in `nn.ModuleList`, `nn.ModuleDict` or a bare `nn.Parameter`.",
+        where=[params[0].name, ev.facts.module_of(parent), *say.names(params)],
+        source=None if use is None else ev.ops[use].source,
+        op=use,
+    )
+
+
+def _used_by_the_model(ev: Evidence, param: Param) -> bool:
+    for use in ev.uses_of.get(param.name, [])[:1]:
+        call = ev.ops[use].call
+        while call is not None:
+            if ev.facts.calls[call].module in ev.facts.modules:
+                return True
+            call = ev.facts.calls[call].parent
+    return False

@@ -1,0 +1,92 @@
+"""Rules about what a card can't do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dtypescope.diagnose import wording as say
+from dtypescope.diagnose.evidence import Evidence
+from dtypescope.diagnose.registry import CRASH, Claim, rule
+
+FAMILY = "Hardware and engines"
+_HEAVY = ("mm", "addmm", "bmm", "baddbmm", "convolution", "linear")
+
+
+@rule(
+    "bf16-on-unsupported-gpu",
+    FAMILY,
+    rank=62,
+    title="The card has no native bf16",
+    remedy="Use fp16 mixed precision with fp32 trainable weights.",
+)
+def bf16_on_unsupported_gpu(ev: Evidence) -> Iterator[Claim]:
+    """The T4, V100 and P100 predate bf16. PyTorch emulates it there, several times slower and without fused
+    attention, and `torch.cuda.is_bf16_supported()` still says True. Some libraries refuse it outright."""
+    card = ev.facts.environment.card
+    if card is None or card.native_bf16:
+        return
+    index = next((index for index, op in ev.forward if op.dtype == "bf16" and op.name in _HEAVY), None)
+    message = ev.error.message.lower() if ev.error else ""
+    refused = any(name in message for name in ("bf16", "bfloat16")) and "support" in message
+    if index is None and not refused:
+        return
+    autocast = None if index is None else ev.autocast_at(ev.ops[index])
+    cause = f"a bf16 autocast, {say.entered(ev, autocast)}" if autocast else "its bf16 weights" if index is not None else "a bf16 setting"
+    setting = "`fp16=True` in place of `bf16=True`" if ev.uses("trainer") else "fp16 autocast with a GradScaler"
+    yield Claim(
+        "error" if refused else "warning",
+        f"The {card.name} has no native bf16",
+        f"This step asks for bf16 through {cause}. On this card that is emulated at best, and slow.",
+        f"Load in fp16 and use {setting}, with the trainable weights in fp32.",
+        where=[ev.module_at(index)],
+        source=autocast.source if autocast else None,
+        op=index,
+        changes=[{"amp": "fp16"}, {"load_dtype": "fp16", "amp": "fp16", "upcast_trainable": True}, {"load_dtype": "fp32", "amp": "fp16"}],
+        explains=[CRASH] if refused else [],
+    )
+
+
+_SAVINGS: dict[str, tuple[str, list[dict[str, object]]]] = {
+    "weights": ("Load the frozen weights in 4 bits, with a LoRA adapter", [{"quantization": "4bit", "lora": True}, {"load_dtype": "fp16"}]),
+    "gradients": ("Train fewer weights, with LoRA", [{"lora": True}]),
+    "optimizer state": ("Train fewer weights, with LoRA, or use an 8-bit optimizer", [{"lora": True}, {"optimizer": "adamw-8bit"}]),
+    "activations": ("Turn on checkpointing, or use a smaller batch with accumulation", [{"checkpointing": "non-reentrant"}, {"batch_size": 1}]),
+}
+
+
+@rule(
+    "does-not-fit",
+    FAMILY,
+    rank=61,
+    title="The step needs more memory than the card has",
+    remedy="Shrink the largest part: quantise the weights, train fewer of them, or checkpoint the activations.",
+)
+def does_not_fit(ev: Evidence) -> Iterator[Claim]:
+    """The step ran out of memory, or its peak of tensor memory, measured or estimated at full size, is above the
+    card's. The CUDA context and the allocator need more on top, so a step that only just fits may still fail."""
+    facts, error = ev.facts, ev.error
+    card = facts.environment.card
+    memory = facts.full_size_memory if facts.environment.miniature else facts.memory
+    crashed = error is not None and (
+        error.type in ("OutOfMemoryError", "MemoryError") or any(words in error.message for words in ("out of memory", "can't allocate memory"))
+    )
+    too_big = card is not None and memory is not None and memory.peak_bytes > card.memory_bytes
+    if not crashed and not too_big:
+        return
+    held = (memory.weights, memory.gradients, memory.optimizer, memory.activations) if memory else ({},) * 4
+    parts = sorted(((sum(sizes.values()), name) for name, sizes in zip(_SAVINGS, held, strict=True)), reverse=True)
+    title = "The step ran out of memory"
+    if card is not None and memory is not None and too_big:
+        how = {"measured": "", "estimated": "an estimated ", "partial": "at least "}[memory.method]
+        title = f"The step needs {how}{say.size(memory.peak_bytes)}, and the {card.name} has {say.size(card.memory_bytes)}"
+    yield Claim(
+        "error",
+        title,
+        ("Until then it held: " if crashed else "It holds: ") + ", ".join(f"{name} {say.size(size)}" for size, name in parts if size) + ".",
+        f"{_SAVINGS[parts[0][1]][0]}.",
+        where=[facts.module_of(error.call)] if error and crashed else [],
+        source=error.source if error and crashed else None,
+        op=error.op if error and crashed else None,
+        changes=[change for _, name in parts for change in _SAVINGS[name][1]],
+        explains=[CRASH] if crashed else [],
+    )

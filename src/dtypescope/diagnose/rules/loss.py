@@ -1,0 +1,116 @@
+"""Rules about a loss that carries no signal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dtypescope.data import Param
+from dtypescope.diagnose import wording as say
+from dtypescope.diagnose.evidence import Evidence
+from dtypescope.diagnose.nonfinite import outbreak
+from dtypescope.diagnose.registry import NONFINITE, ZEROS, Claim, rule
+from dtypescope.diagnose.rules.graph import FAMILY
+from dtypescope.diagnose.zeros import incoming, is_zero, never_moves, upstream_params, zero_starts
+
+_IGNORE_INDEX = -100
+
+
+def zeroed_loss(ev: Evidence) -> tuple[int, int | None, list[Param]] | None:
+    """The backward op where a zero factor kills the gradient, the op that made that factor, and who starves."""
+    trained = [param for param in ev.params if param.arrivals]
+    if not any(map(never_moves, trained)):
+        return None
+    everything = all(map(never_moves, trained))
+    for index in ev.analysis(zero_starts)[:64]:
+        op = ev.ops[index]
+        gradients = incoming(ev, op)
+        factors = [x for x in op.inputs if x not in gradients and x.name is None and (is_zero(ev, x) or x.dtype in ("bool", "int64"))]
+        factors = [x for x in factors if not x.requires_grad and not (x.op is not None and "scalar_tensor" in ev.ops[x.op].name)]
+        forward = None if op.forward is None else ev.ops[op.forward]
+        scales = op.name == "mul" and (factors or 0 in op.scalars)
+        masks = forward is not None and forward.name.rstrip("_") in ("where", "masked_fill") and factors
+        weighs = "loss" in op.name or "cross_entropy" in (op.node or "").lower()
+        if not (scales or masks or (weighs and any(is_zero(ev, x) for x in factors) and "mse" not in op.name)):
+            continue
+        starved = [param for param in upstream_params(ev, index) if never_moves(param)]
+        # Zero times a sum of weights or of dummy outputs is a common way to satisfy DDP.
+        of_a_loss = op.shape == () and any("loss" in ev.ops[near].name or "cross_entropy" in ev.ops[near].name
+                                           for near in ev.ancestors([op.forward], hops=3))  # fmt: skip
+        if starved and (everything or of_a_loss):
+            return index, factors[0].op if factors else None, starved
+    return None
+
+
+def _ignored_labels(ev: Evidence) -> int | None:
+    found = ev.analysis(outbreak)
+    if found is not None and found.mechanism == "labels":
+        return found.origin
+    counted = [index for index, op in ev.forward if op.name.startswith("nll_loss") and index in ev.feeds_loss]
+    if counted and all(ev.ops[index].nonzero == 0 for index in counted):
+        return counted[0]
+    zeroed = ev.analysis(zeroed_loss)
+    if zeroed is not None and any(_IGNORE_INDEX in ev.ops[near].scalars for near in ev.ancestors([zeroed[1]], hops=3)):
+        return ev.ops[zeroed[0]].forward
+    return None
+
+
+@rule(
+    "all-labels-ignored",
+    FAMILY,
+    rank=10,
+    title="No label counts",
+    remedy="Check the labels after collation; raise the maximum length if it cuts the answers off.",
+)
+def all_labels_ignored(ev: Evidence) -> Iterator[Claim]:
+    """When every label is the ignore index, or a loss mask is all zeros, the mean is 0 / 0 and the sum is 0.
+    Truncation that cuts off the answers does it, and so does a response template that never matches."""
+    index = _ignored_labels(ev)
+    if index is None:
+        return
+    op = ev.ops[index]
+    has_nan = (found := ev.analysis(outbreak)) is not None and found.mechanism == "labels"
+    yield Claim(
+        "error",
+        f"No label in the batch counts, so the loss is {'NaN' if has_nan else '0'}",
+        f"Every label that reaches {say.op_at(ev, index)} is ignored or masked. The model's outputs are not at "
+        f"fault.{say.nan_in_log(ev)}",
+        "Print `(labels != -100).sum()` after collation. Raise the maximum length if it cuts off the answers, and drop examples with none.",
+        where=ev.modules_near(index),
+        source=op.source,
+        op=index,
+        explains=[ZEROS, *([NONFINITE] if has_nan else [])],
+    )
+
+
+@rule(
+    "zero-loss-weight",
+    FAMILY,
+    rank=56,
+    title="The loss is multiplied by zero",
+    remedy="Find why that factor is zero: identical rewards, an empty mask, or a weight of 0.",
+)
+def zero_loss_weight(ev: Evidence) -> Iterator[Claim]:
+    """A factor of zero makes every gradient behind it exactly zero: advantages when all rewards in a group are
+    equal, a mask that selects nothing, a loss weight that rounds to 0. A loss of 0 with real gradients, as in the
+    first step of policy training, is fine."""
+    zeroed = ev.analysis(zeroed_loss)
+    if zeroed is None:
+        return
+    index, factor, starved = zeroed
+    product = ev.ops[index].forward
+    origin = factor
+    while origin is not None and (earlier := [x.op for x in ev.ops[origin].inputs if x.op is not None and is_zero(ev, x)]):
+        origin = earlier[0]
+    whence = "a constant 0" if factor is None else "a tensor of zeros"
+    if origin is not None and ev.ops[origin].source is not None:
+        whence += f", which first appears at {say.op_at(ev, origin)}"
+    yield Claim(
+        "error" if len(starved) == sum(bool(param.arrivals) for param in ev.params) else "warning",
+        f"The loss is multiplied by zero, and {say.count(len(starved), 'tensor', 'gets/get')} only zero gradients",
+        f"{say.sentence(say.op_at(ev, index if product is None else product))} weights the loss by {whence}.",
+        "Make that factor non-zero: give rewards that differ within a group, a mask that selects something, or a weight above 0.",
+        where=say.names(starved),
+        source=ev.ops[index].source,
+        op=product,
+        explains=[ZEROS],
+    )
