@@ -1,0 +1,111 @@
+"""`Document`: one config as flat, dotted keys whose values are still text, as they were typed.
+
+Nothing is converted until a reader asks for it. So `2e-5` and `no` mean what the key needs them to mean, and
+a strange value under a key that doesn't matter is harmless.
+"""
+
+from __future__ import annotations
+
+import enum
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from dtypescope.errors import ConfigError
+
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+Syntax = Literal["yaml", "json", "python", "flags"]
+Value = str | tuple[str, ...] | None  # None is an empty key
+SECTION = "{...}"  # the value of a key that holds other keys
+
+
+def place(file: str, line: int | None) -> str:
+    """How messages point at a line."""
+    return file if line is None else f"{file}, line {line}"
+
+
+class Entry(NamedTuple):
+    value: Value
+    file: str
+    line: int | None = None
+
+    @property
+    def place(self) -> str:
+        return place(self.file, self.line)
+
+
+@dataclass
+class Document:
+    name: str
+    syntax: Syntax
+    folder: Path | None = None  # where the files that it names are sought; None for pasted text
+    entries: dict[str, Entry] = field(default_factory=dict)
+    overridden: list[tuple[str, Entry]] = field(default_factory=list)  # keys that were set again, differently
+    visited: int = 0
+
+    def add(self, key: str, entry: Entry) -> None:
+        """Sets a key. As in the frameworks' own parsers, the last value wins."""
+        if key in self.entries and self.entries[key].value != entry.value:
+            self.overridden.append((key, self.entries[key]))
+        self.entries[key] = entry
+
+    def section(self, key: str) -> Document:
+        """The keys under `key`, as a config of their own."""
+        prefix = f"{key}."
+        inside = {name.removeprefix(prefix): entry for name, entry in self.entries.items() if name.startswith(prefix)}
+        return Document(self.name, self.syntax, self.folder, inside)
+
+    def count_value(self, depth: int, line: int | None) -> None:
+        """Stops a walk that goes too deep or too far, which is how alias blow-ups and cycles end."""
+        self.visited += 1
+        check_depth(depth, self.name, line)
+        if self.visited > MAX_VALUES:
+            raise ConfigError(
+                f"{self.name} holds too many values once aliases are expanded: the limit is {MAX_VALUES:,}. "
+                "Pass only the training settings."
+            )
+
+    def add_plain(self, data: object, lines: Mapping[str, int], key: str = "", depth: int = 0) -> None:
+        """Adds Python data: parsed JSON, or a config object's dict."""
+        line = lines.get(key)
+        self.count_value(depth, line)
+        value: Value
+        if isinstance(data, Mapping):
+            value = SECTION if data else None
+            for name, item in data.items():
+                self.add_plain(item, lines, join_key(key, str(name)), depth + 1)
+        elif isinstance(data, list | tuple | set | frozenset):
+            items = [_as_text(item) for item in data if item is not None]
+            value = tuple(sorted(items) if isinstance(data, set | frozenset) else items)
+        else:
+            value = None if data is None else _as_text(data)
+        if key:
+            self.add(key, Entry(value, self.name, line))
+
+
+def check_depth(depth: int, name: str, line: int | None) -> None:
+    if depth > MAX_DEPTH:
+        raise ConfigError(
+            f"{place(name, line)}: nested too deeply: the limit is {MAX_DEPTH} levels. Pass only the training settings."
+        )
+
+
+def keyword(text: str) -> str:
+    """A key or a keyword without the differences that keyboards and word processors make."""
+    return unicodedata.normalize("NFKC", text).strip(" \t\n\"'“”‘’").lower()
+
+
+def join_key(parent: str, name: str) -> str:
+    return f"{parent}.{keyword(name)}" if parent else keyword(name)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, Mapping | list | tuple):
+        return SECTION
+    return str(value).lower() if isinstance(value, bool) else str(value)
