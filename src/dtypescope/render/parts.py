@@ -43,8 +43,8 @@ def block(code: Child) -> Markup:
     return el("pre.block", code)
 
 
-def disclosure(summary: Child, *body: Child) -> Markup:
-    return el("details", el("summary.muted", summary), *body)
+def disclosure(summary: Child, *body: Child, opened: bool = False) -> Markup:
+    return el("details", el("summary.muted", summary), *body, open=opened)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Child]]) -> Markup:

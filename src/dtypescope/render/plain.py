@@ -15,6 +15,7 @@ from dtypescope.render.gradient_map import STATE_WORDS
 from dtypescope.render.origin import caveats, obtained, subject, versions
 from dtypescope.render.parts import view_failure
 from dtypescope.render.privacy import shareable
+from dtypescope.render.sweep import aligned
 from dtypescope.render.theme import SYMBOLS
 from dtypescope.render.verdict import all_clear, error_text, names_of
 from dtypescope.render.words import printable, size
@@ -133,16 +134,11 @@ def _finding(finding: Finding) -> list[str]:
     return lines + [f"      {line}".rstrip() for line in (finding.code or "").splitlines()]
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
 def _ranks(facts: Facts) -> list[str]:
     if not facts.other_ranks:
         return []
     differing = [f"{name}: {seen}" for name, seen in ranks.disagreements(facts)[: ranks.MOST_DIFFERENCES]]
-    return _columns([ranks.HEADERS, *ranks.summary(facts)]) + (differing or ["The ranks agree."])
+    return aligned([ranks.HEADERS, *ranks.summary(facts)]) + (differing or ["The ranks agree."])
 
 
 def _gradients(facts: Facts, findings: Sequence[Finding]) -> list[str]:
@@ -157,7 +153,7 @@ def _gradients(facts: Facts, findings: Sequence[Finding]) -> list[str]:
         for e in shown
     ]
     headers = ("parameter", "dtype", "gradient", "norm", "changed", "engine" if any(e.engine for e in shown) else "")
-    lines += _columns([headers, *rows]) if rows else []
+    lines += aligned([headers, *rows]) if rows else []
     lines += [f"and {len(found) - len(shown):,} more rows"] if len(found) > len(shown) else []
     reasons = dict.fromkeys((STATE_WORDS[entry.state], entry.why) for entry in shown if entry.why)
     return lines + [line for state, why in reasons for line in _wrapped(f"{state}: {why}", "")]

@@ -110,10 +110,8 @@ def strip_text(strip: Sequence[Stage]) -> list[str]:
     """Two lines: the names, and under each its note."""
     names, notes = "", ""
     for stage in strip:
-        names += " ┄> " if stage.tone == "idle" else " ─> "
-        name = stage.name if stage.tone in ("plain", "idle") else f"{SYMBOLS[stage.tone]} {stage.name}"
-        note = " ".join(filter(None, [stage.note, "+".join(stage.dtypes)]))
-        width = max(len(name), len(note) - 2)
-        notes = notes.ljust(len(names)) + note
-        names += name + (" " + ("─" * width)[: width - len(name) - 1] if width > len(name) else "")
-    return [names[4:].rstrip(" ─"), notes[4:].rstrip()]
+        if names:
+            names += " " + ("┄" if stage.tone == "idle" else "─") * max(len(notes) - len(names) - 1, 1) + "> "
+        notes = notes.ljust(len(names)) + " ".join(filter(None, [stage.note, "+".join(stage.dtypes)]))
+        names += stage.name if stage.tone in ("plain", "idle") else f"{SYMBOLS[stage.tone]} {stage.name}"
+    return [names, notes.rstrip()]

@@ -100,7 +100,7 @@ class Grouping:
             return []
         ops = sorted(batch)
         first = self.facts.ops[next((op for op in ops if is_float(self.facts.ops[op].dtype)), ops[0])]
-        row = Row("input", "batch", "×".join(map(str, first.shape)), ops=ops, dtype=first.dtype)
+        row = Row("input", "batch", f"[{'×'.join(map(str, first.shape))}]", ops=ops, dtype=first.dtype)
         self.owner.update(dict.fromkeys(ops, row))
         return [row]
 

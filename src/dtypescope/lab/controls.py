@@ -1,0 +1,188 @@
+"""The controls, and their translation to and from a `Recipe`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import ipywidgets as w
+
+from dtypescope.errors import RecipeError
+from dtypescope.lab import kit
+from dtypescope.lab.kit import Widget
+from dtypescope.recipe import CARDS, CHOICES, Recipe
+from dtypescope.render.markup import el
+from dtypescope.render.words import size
+
+_SUGGESTIONS = (
+    "tiny:mistral",
+    "tiny:llama",
+    "tiny:qwen2",
+    "tiny:t5",
+    "HuggingFaceTB/SmolLM2-135M",
+    "distilbert/distilgpt2",
+    "google/flan-t5-small",
+)
+_HARDWARE = [
+    ("auto", "auto"),
+    ("CPU, its own rules", "cpu"),
+    *((f"{name} · {size(card.memory_bytes)}", name) for name, card in CARDS.items()),
+]
+
+
+class Field(NamedTuple):
+    widget: Widget
+    show: Callable[[Any], object] = lambda value: value
+    read: Callable[[Any], object] = lambda value: value
+
+
+def _toggles(setting: str, label: str) -> Field:
+    return Field(w.ToggleButtons(options=CHOICES[setting], description=label))
+
+
+def _menu(setting: str, label: str) -> Field:
+    return Field(w.Dropdown(options=CHOICES[setting], description=label, layout={"width": "auto"}))
+
+
+def _tick(label: str) -> Field:
+    return Field(w.Checkbox(description=label, indent=False))
+
+
+def _number(label: str, kind: type[int | float]) -> Field:
+    """A text box, as the number boxes can't hold `2e-5` while it is being typed, nor a 63-bit seed."""
+
+    def read(typed: str) -> float:
+        try:
+            return kind(typed)
+        except ValueError:
+            example = "a whole number" if kind is int else "a number, such as 1e-4"
+            raise RecipeError(f"{label} must be {example}, not {typed!r}.") from None
+
+    width = f"{len(label) * 7 + (82 if kind is float else 62)}px"
+    return Field(w.Text(description=label, continuous_update=False, layout={"width": width}), str, read)
+
+
+def _fields() -> dict[str, Field]:
+    model = w.Combobox(description="Model", options=_SUGGESTIONS, continuous_update=False, layout={"width": "290px"})
+    targets = w.Text(description="LoRA targets", placeholder="peft's choice", continuous_update=False)
+    text = w.Textarea(description="Text", placeholder="Built-in; or one example a line", continuous_update=False)
+    text.layout.width = "100%"
+    return {
+        "model": Field(model, str),
+        "hardware": Field(w.Dropdown(options=_HARDWARE, description="Hardware", layout={"width": "auto"})),
+        "load_dtype": _toggles("load_dtype", "Load dtype"),
+        "amp": _toggles("amp", "AMP"),
+        "checkpointing": _toggles("checkpointing", "Checkpointing"),
+        "lora": _tick("LoRA"),
+        "upcast_trainable": _tick("fp32 trainables"),
+        "quantization": _toggles("quantization", "Quantisation"),
+        "miniature": _tick("Miniature"),
+        "task": _menu("task", "Task"),
+        "trust_remote_code": _tick("Run the model's own code"),
+        "optimizer": _menu("optimizer", "Optimizer"),
+        "lr": _number("lr", float),
+        "max_grad_norm": _number("Clip norm", float),
+        "steps": _number("Steps", int),
+        "batch_size": _number("Batch size", int),
+        "seq_len": _number("Length", int),
+        "seed": _number("Seed", int),
+        "lora_rank": _number("LoRA rank", int),
+        "lora_targets": Field(targets, ", ".join, lambda typed: typed.replace(",", " ").split()),
+        "upcast_adapters": _tick("fp32 adapters"),
+        "engine": _menu("engine", "Engine"),
+        "ranks": _number("Ranks", int),
+        "zero_quantized": _menu("zero_quantized", "ZeRO++ quantises"),
+        "text": Field(text, "\n".join, lambda typed: [line for line in typed.splitlines() if line.strip()]),
+    }
+
+
+class Controls:
+    """`recipe` is the latest valid one. `on_change` is called when the user, not the code, changes a control."""
+
+    def __init__(self, recipe: Recipe, on_change: Callable[[], object]) -> None:
+        self.recipe = recipe
+        self.fields = _fields()
+        self._on_change = on_change
+        self._showing = False
+        self._choices: tuple[str, ...] = ()
+        self._saved: dict[str, Widget] = {}
+        self._saved_label = w.HTML()
+        self._saved_box = kit.row()
+        for field in self.fields.values():
+            field.widget.observe(self._changed, "value")
+        self.precision = self.row("load_dtype", "amp", "checkpointing")
+        self.adapters = kit.row(*self.row_of("lora", "upcast_trainable"), self._saved_label, self._saved_box)
+        self.more = kit.classed(w.VBox([self.row(*names) for names in _MORE]), "drawer")
+        self.show(recipe)
+
+    def row_of(self, *settings: str) -> list[Widget]:
+        return [self.fields[setting].widget for setting in settings]
+
+    def row(self, *settings: str) -> Widget:
+        return kit.row(*self.row_of(*settings))
+
+    def show(self, recipe: Recipe) -> None:
+        """Sets every control from a recipe."""
+        self.recipe = recipe
+        self._showing = True
+        try:
+            for setting, field in self.fields.items():
+                field.widget.value = field.show(getattr(recipe, setting))
+            self.offer_modules(self._choices)
+            for name, tick in self._saved.items():
+                tick.value = name in recipe.modules_to_save
+        finally:
+            self._showing = False
+
+    def read(self) -> Recipe:
+        """The recipe that the controls spell now. An untouched one keeps its value, which it may not show exactly."""
+        changes = {
+            setting: field.read(field.widget.value)
+            for setting, field in self.fields.items()
+            if field.widget.value != field.show(getattr(self.recipe, setting))
+        }
+        ticked = [name for name, tick in self._saved.items() if tick.value]
+        if set(ticked) != set(self.recipe.modules_to_save):
+            changes["modules_to_save"] = ticked
+        self.recipe = self.recipe.replace(**changes)
+        self._disable_idle()
+        return self.recipe
+
+    def offer_modules(self, choices: Iterable[str]) -> None:
+        """Lists the model's choices for `modules_to_save`, and any that the recipe names besides."""
+        self._choices = tuple(choices)
+        names = list(dict.fromkeys([*self._choices, *self.recipe.modules_to_save]))
+        if names != list(self._saved):  # new widgets would take the keyboard's focus away
+            ticked = {name for name, tick in self._saved.items() if tick.value} | {*self.recipe.modules_to_save}
+            # ipywidgets 7 reads a description as HTML.
+            self._saved = {n: w.Checkbox(n in ticked, description=_harmless(n), indent=False) for n in names}
+            for tick in self._saved.values():
+                tick.observe(self._changed, "value")
+            kit.refill(self._saved_box, self._saved.values())
+        hint = None if names else el("span.muted", ": load the model to list them")
+        kit.write(self._saved_label, el("span.mono", "modules_to_save"), hint)
+        self._disable_idle()
+
+    def _changed(self, _: object) -> None:
+        if not self._showing:
+            self._on_change()
+
+    def _disable_idle(self) -> None:
+        for widget in (*self.row_of("lora_rank", "lora_targets", "upcast_adapters"), *self._saved.values()):
+            widget.disabled = not self.recipe.lora
+        self.fields["ranks"].widget.disabled = self.recipe.engine == "off"
+        self.fields["zero_quantized"].widget.disabled = self.recipe.engine != "zero3"
+
+
+_MORE = (
+    ("quantization", "task", "miniature", "trust_remote_code"),
+    ("optimizer", "lr", "max_grad_norm"),
+    ("steps", "batch_size", "seq_len", "seed"),
+    ("lora_rank", "lora_targets", "upcast_adapters"),
+    ("engine", "ranks", "zero_quantized"),
+    ("text",),
+)
+
+
+def _harmless(name: str) -> str:
+    return name.translate(str.maketrans("<>&$", "‹›＆＄"))

@@ -1,0 +1,103 @@
+"""“Apply and re-run”, and the list of fixes that were really tried."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import ipywidgets as w
+
+from dtypescope.lab import kit
+from dtypescope.lab.bench import Bench
+from dtypescope.lab.importer import Importer
+from dtypescope.lab.status import Status
+from dtypescope.recipe import Recipe
+from dtypescope.render.markup import Child, el
+from dtypescope.render.memory import fit
+from dtypescope.render.origin import change_words
+from dtypescope.render.parts import aside, disclosure, flagged, heading, table
+from dtypescope.render.triage import diff_html
+from dtypescope.result import Trace
+
+if TYPE_CHECKING:
+    from dtypescope.runner import Attempt
+
+
+class Fixes:
+    def __init__(
+        self, status: Status, bench: Bench, importer: Importer, show: Callable[[Recipe, Trace], object]
+    ) -> None:
+        self._status, self._bench, self._importer, self._show = status, bench, importer, show
+        self._broken: Trace | None = None  # the run that `_attempts` were made for
+        self._attempts: tuple[Attempt, ...] = ()
+        apply = kit.button("Apply and re-run", status.guard(self._apply_best), primary=True)
+        survey = kit.button("List the fixes", status.guard(self._search), tooltip="Run each fix, and apply none")
+        self._buttons = kit.row(apply, survey, tight=True)
+        self._list = w.VBox()
+        self.widget = w.VBox([self._buttons, self._list])
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follows the current run. The list stays while that is the broken run or one of its fixes."""
+        trace = self._bench.trace
+        kit.reveal(self._buttons, trace is not None and (not trace.healthy or trace.error is not None))
+        if not any(trace is run for run in (self._broken, *(attempt.trace for attempt in self._attempts))):
+            self._broken, self._attempts = None, ()
+        kit.refill(self._list, self._rows() if self._broken else ())
+
+    def _search(self) -> None:
+        trace, recipe = self._bench.trace, self._bench.recipe
+        if trace is not None and recipe is not None and trace is not self._broken:
+            self._attempts = self._bench.session().search(recipe, self._status.progress, trace)
+            self._broken = trace
+            self.refresh()
+
+    def _apply_best(self) -> None:
+        self._search()
+        if self._attempts and not self._attempts[0].rejected:
+            self._apply(self._attempts[0])
+
+    def _apply(self, attempt: Attempt) -> None:
+        if attempt.trace is not None:
+            self._show(attempt.recipe, attempt.trace)
+
+    def _rows(self) -> list[kit.Widget]:
+        proven = [attempt for attempt in self._attempts if not attempt.rejected]
+        rejected = [attempt for attempt in self._attempts if attempt.rejected]
+        title = "Fixes that ran healthy" if proven else "No nearby recipe ran healthy. Follow the advice above by hand."
+        rows = [kit.panel(heading(title))]
+        for attempt in proven:
+            applied = attempt.trace is self._bench.trace
+            use = kit.button("Applied" if applied else "Apply", self._status.guard(partial(self._apply, attempt)))
+            use.disabled = applied
+            summary = el("div.para", flagged("ok"), " ", el("b.mono", self._changes(attempt)), " ", _memory(attempt))
+            rows.append(kit.classed(w.HBox([use, kit.panel(summary, self._diff(attempt))]), "item"))
+        if rejected:
+            tried = ([el("span.mono", self._changes(a)), _memory(a), a.rejected] for a in rejected)
+            found = table(("change", "", "why not"), tried)
+            rows.append(kit.panel(disclosure(f"{len(rejected)} tried and rejected", found, opened=len(rejected) < 7)))
+        return rows
+
+    def _changes(self, attempt: Attempt) -> str:
+        broken = self._broken and self._broken.recipe
+        return change_words(broken, attempt.recipe) if broken else ""
+
+    def _diff(self, attempt: Attempt) -> Child:
+        original = self._importer.original
+        if original is None or original.provenance is None:
+            return None
+        from dtypescope.recipe.configs import framework_diff
+
+        # The card and the miniature are how the Lab ran it, and no part of the user's fix.
+        lab_only = {name: getattr(original, name) for name in ("model", "hardware", "miniature")}
+        diff = framework_diff(original, attempt.recipe.replace(**lab_only))
+        return [aside(f"For {', '.join(original.provenance.frameworks)}:"), diff_html(diff)] if diff else None
+
+
+def _memory(attempt: Attempt) -> Child:
+    if attempt.trace is None or attempt.memory is None:
+        return None
+    how = "full-size peak, estimated: " if attempt.trace.full_size_memory else "measured peak: "
+    tone, words = fit(attempt.memory, attempt.trace.environment.card)
+    return el("span.error-ink" if tone == "error" else "span.muted", how, words)

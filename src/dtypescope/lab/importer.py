@@ -1,0 +1,87 @@
+"""Paste or upload another tool's configs, or a log."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import ipywidgets as w
+
+from dtypescope.errors import ConfigError
+from dtypescope.lab import kit
+from dtypescope.lab.controls import Controls
+from dtypescope.lab.status import Status
+from dtypescope.recipe import Recipe
+from dtypescope.render.parts import aside
+from dtypescope.render.triage import provenance_html
+
+_PLACEHOLDER = (
+    "Paste an axolotl, LLaMA-Factory, DeepSpeed, accelerate, peft or TrainingArguments config, or a traceback. "
+    "Put several configs in ``` fences."
+)
+_LOG_SUFFIXES = (".log", ".out", ".err")
+
+
+class Importer:
+    def __init__(self, status: Status, controls: Controls, adopt: Callable[[Recipe], object]) -> None:
+        self._status, self._controls, self._adopt = status, controls, adopt
+        self._text = kit.classed(w.Textarea(placeholder=_PLACEHOLDER, rows=6, layout={"width": "99%"}), "code")
+        self._upload_box = kit.row(tight=True)
+        self._origins = w.HTML()
+        self._candidates = w.VBox()
+        self._read: Recipe | None = None
+        config = kit.button("Read config", status.guard(self._read_pasted), primary=True)
+        log = kit.button("Explain log", status.guard(lambda: self._explain(self._pasted())))
+        buttons = kit.row(config, log, self._upload_box, tight=True)
+        self.widget = kit.classed(w.VBox([self._text, buttons, self._origins, self._candidates]), "drawer")
+        self._new_upload()
+
+    @property
+    def original(self) -> Recipe | None:
+        """The recipe as the configs had it, while the controls still stem from them."""
+        recipe = self._controls.recipe
+        if recipe.provenance is None:
+            self._read = None
+        elif self._read is None or self._read.provenance is not recipe.provenance:
+            self._read = recipe
+        return self._read
+
+    def refresh(self) -> None:
+        original = self.original
+        kit.write(self._origins, original and provenance_html(original, self._controls.recipe))
+
+    def _new_upload(self) -> None:
+        """ipywidgets 7 can't empty a FileUpload, and an unemptied one ignores the same file twice."""
+        upload = w.FileUpload(description="Upload", multiple=True)
+        upload.observe(self._status.guard(lambda: self._read_files(kit.uploaded(upload))), "value")
+        kit.refill(self._upload_box, [upload])
+
+    def _pasted(self) -> str:
+        if not self._text.value.strip():
+            raise ConfigError("The box is empty. Paste a config or a log into it first.")
+        return str(self._text.value)
+
+    def _read_pasted(self) -> None:
+        self._read_configs({"the paste": self._pasted()})
+
+    def _read_files(self, files: dict[str, bytes]) -> None:
+        from dtypescope.recipe.configs.text import decode
+
+        self._new_upload()
+        texts = {name: decode(data, name) for name, data in files.items()}
+        if logs := [texts.pop(name) for name in files if name.lower().endswith(_LOG_SUFFIXES)]:
+            self._explain("\n".join(logs))
+        if texts:
+            self._read_configs(texts)
+
+    def _read_configs(self, texts: dict[str, str]) -> None:
+        from dtypescope.recipe.configs import read_text
+
+        # No config names a card, so the one chosen here stays.
+        self._adopt(read_text(texts).replace(hardware=self._controls.recipe.hardware))
+
+    def _explain(self, log: str) -> None:
+        from dtypescope.diagnose.logs import read_log
+
+        panel = w.HTML()
+        kit.write(panel, aside(str(read_log(log))))
+        kit.refill(self._candidates, [panel])

@@ -1,0 +1,109 @@
+"""Widget helpers that work alike in ipywidgets 7.7 and 8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ipywidgets as w
+from markupsafe import Markup
+
+from dtypescope.render.markup import Child, el
+from dtypescope.render.theme import GREY, SANS, TONES, themed, tint
+
+Widget = Any  # ipywidgets has no type information
+_ACCENT = "#1a6fb5"
+_RULE = tint(GREY, 0.35)
+_STYLE = f"""
+&{{max-width:1090px;overflow:visible;font-family:{SANS}}}
+& .widget-box{{overflow:visible}}
+& .widget-html,& .widget-html-content{{min-width:0;max-width:100%;margin:0;line-height:normal}}
+& .ds-controls{{flex-flow:row wrap;align-items:center;gap:4px 14px;margin:2px 0}}
+& .ds-tight{{gap:4px 2px;margin:0}}
+& .widget-label,& .widget-checkbox .widget-label-basic{{width:auto;font-size:13px}}
+& .widget-checkbox{{width:auto}}
+& .widget-button,& .widget-toggle-button,& .widget-upload{{width:auto;padding:0 11px;border-radius:4px;
+background:{tint(GREY, 0.16)};box-shadow:none}}
+& .widget-toggle-buttons>div{{display:flex;flex-wrap:wrap;gap:1px}}
+& .widget-toggle-buttons .widget-toggle-button{{margin:0}}
+& .jupyter-button i{{display:none}}
+& .widget-toggle-button.mod-active,& .widget-button.mod-primary{{background:{_ACCENT};color:#fff;box-shadow:none}}
+& .jupyter-button:focus-visible,& input:focus-visible{{outline:2px solid {TONES["info"]}!important;outline-offset:1px}}
+& .jupyter-button:hover:enabled{{box-shadow:none;filter:brightness(1.12)}}
+& .ds-drawer{{padding:6px 10px;margin:4px 0;border:1px solid {_RULE};border-radius:6px}}
+& .ds-result{{margin-top:4px;padding-top:6px;border-top:1px solid {_RULE}}}
+& .ds-tabs{{margin:8px 0 4px;border-bottom:1px solid {_RULE}}}
+& .ds-tabs .widget-toggle-button{{background:none;border-radius:4px 4px 0 0;height:32px}}
+& .ds-tabs .widget-toggle-button.mod-active{{color:inherit;font-weight:600;background:{tint(TONES["info"], 0.14)};
+box-shadow:inset 0 -3px {TONES["info"]}}}
+& .ds-tabs .widget-toggle-button{{color:var(--jp-ui-font-color1,inherit)!important}}
+& .ds-item{{gap:8px;align-items:baseline}}
+& .ds-item>.widget-button{{flex:none;min-width:72px}}
+& .ds-item>.widget-html{{flex:1}}
+& .ds-stale{{opacity:.5}}
+& .ds-code textarea{{font-family:monospace;font-size:12px}}
+""" + "".join(
+    f"& .widget-button.ds-cell-{tone}{{background:{tint(hue, 0.2)};box-shadow:inset 3px 0 {hue};text-align:left}}"
+    for tone, hue in TONES.items()
+)
+
+
+def style() -> Widget:
+    """An invisible widget that styles the Lab's controls."""
+    return w.HTML(str(el("style", Markup(_STYLE.replace("&", ".ds-lab")))))
+
+
+def classed(widget: Widget, *names: str) -> Widget:
+    for name in names:
+        widget.add_class(f"ds-{name}")
+    return widget
+
+
+def row(*children: Widget, tight: bool = False) -> Widget:
+    """Controls side by side, which wrap in a narrow window."""
+    return classed(w.HBox(children), "controls", *(["tight"] if tight else []))
+
+
+def button(label: str, on_click: Callable[..., object], *, primary: bool = False, tooltip: str = "") -> Widget:
+    made = w.Button(description=label, button_style="primary" if primary else "", tooltip=tooltip)
+    made.on_click(on_click)
+    return made
+
+
+def write(panel: Widget, *children: Child) -> None:
+    """Sets an HTML widget's content. Plain strings stay text."""
+    panel.value = str(themed(*children)) if any(children) else ""
+
+
+def panel(*children: Child) -> Widget:
+    """A new HTML widget with this content."""
+    made = w.HTML()
+    write(made, *children)
+    return made
+
+
+def reveal(widget: Widget, shown: bool) -> None:
+    widget.layout.display = None if shown else "none"
+
+
+def refill(box: Widget, children: Iterable[Widget]) -> None:
+    """Gives a box new children, and closes the old ones."""
+    old, box.children = box.children, tuple(children)
+    dispose(old)
+
+
+def dispose(widgets: Iterable[Widget]) -> None:
+    """Closes widgets and all that they hold. ipywidgets keeps an open one alive for good."""
+    pending = list(widgets)
+    while pending:
+        widget = pending.pop()
+        pending += getattr(widget, "children", ())
+        pending += (part for name in ("layout", "style") if isinstance(part := getattr(widget, name, None), w.Widget))
+        widget.close()
+
+
+def uploaded(upload: Widget) -> dict[str, bytes]:
+    """A FileUpload's files. Its value is a dict in ipywidgets 7, and a tuple in 8."""
+    if isinstance(upload.value, dict):
+        return {name: bytes(file["content"]) for name, file in upload.value.items()}
+    return {file["name"]: bytes(file["content"]) for file in upload.value}

@@ -1,0 +1,168 @@
+"""`Lab`: the controls, a step that really runs, and its result."""
+
+from __future__ import annotations
+
+import ipywidgets as w
+
+from dtypescope.errors import RecipeError
+from dtypescope.incidents import PRESETS
+from dtypescope.lab import kit
+from dtypescope.lab.bench import Bench
+from dtypescope.lab.controls import Controls
+from dtypescope.lab.fixes import Fixes
+from dtypescope.lab.importer import Importer
+from dtypescope.lab.status import Status
+from dtypescope.lab.tabs import Tabs
+from dtypescope.recipe import Recipe
+from dtypescope.render.markup import el
+from dtypescope.render.origin import change_words
+from dtypescope.render.parts import flagged
+from dtypescope.render.views import summary_html
+from dtypescope.render.words import clipped
+from dtypescope.result import Trace
+
+_INVITATION = "Choose the settings, pick a preset or paste a config. Each run takes one real training step."
+
+
+class Lab(w.VBox):  # type: ignore[misc]
+    """Toggle settings, take one real training step, and see what it did to dtypes and gradients.
+
+    It displays itself as a cell's value. Nothing is loaded until the first run.
+    """
+
+    def __init__(self, recipe: Recipe | None = None) -> None:
+        recipe = Recipe() if recipe is None else _checked(recipe)
+        super().__init__()
+        self._status = status = Status(self._start)
+        self._bench = Bench(status.progress)
+        self._controls = controls = Controls(recipe, status.guard(self._changed))
+        self._importer = Importer(status, controls, self._adopt)
+        self._fixes = Fixes(status, self._bench, self._importer, self._open)
+        self._tabs = Tabs(status, self._bench, controls, self._open)
+        self._summary, self._stale = w.HTML(), w.HTML()
+        self._live = w.Checkbox(True, description="Run on change", indent=False)
+        self._presets = w.Dropdown(options=[("Presets…", ""), *((t, t) for t in PRESETS)], layout={"width": "130px"})
+        self._presets.observe(status.guard(self._preset), "value")
+        model, hardware = controls.row_of("model", "hardware")
+        load = kit.button("Load", status.guard(self._load), tooltip="Read the model, and list its modules")
+        drawers = [_opener("More", controls.more), _opener("Config or log", self._importer.widget)]
+        run = kit.button("Run step", status.guard(self._run), primary=True)
+        self._result = w.VBox([self._summary, self._fixes.widget, self._tabs.widget])
+        self.children = [
+            kit.style(),
+            kit.row(kit.row(model, load, tight=True), hardware, self._presets),
+            controls.precision,
+            controls.adapters,
+            kit.row(kit.row(*drawers, tight=True), kit.row(run, self._live, tight=True), status.progress_line),
+            controls.more,
+            self._importer.widget,
+            kit.classed(w.VBox([status.widget, self._stale, self._result]), "result"),
+        ]
+        kit.classed(self, "lab")
+        kit.write(self._summary, el("div.para.muted", _INVITATION))
+        self._importer.refresh()
+
+    @property
+    def recipe(self) -> Recipe:
+        """What the controls say. Assigning a recipe sets them, and runs nothing."""
+        return self._controls.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe) -> None:
+        self._controls.show(_checked(recipe))
+        self._note_staleness()
+
+    @property
+    def trace(self) -> Trace | None:
+        """The latest result, or None before the first."""
+        return self._bench.trace
+
+    def run(self) -> Trace | None:
+        """Take the step, and return its trace. If it can't be run, the Lab says why and this returns None."""
+        with self._status.reporting():
+            return self._run()
+        return None
+
+    def close(self) -> None:
+        """Free the model and remove the widgets. `trace` is kept."""
+        if hasattr(self, "_bench"):  # ipywidgets also closes a widget whose constructor raised
+            self._bench.close()
+            if self.comm is not None:
+                kit.refill(self, ())
+                self.layout.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"Lab({self.recipe!r})"
+
+    def _run(self) -> Trace:
+        recipe = self._controls.read()
+        self._note_staleness()
+        self._controls.offer_modules(self._bench.module_choices(recipe))
+        trace = self._bench.session().run(recipe, progress=self._status.progress)
+        self._show(recipe, trace)
+        return trace
+
+    def _changed(self) -> None:
+        self._controls.read()
+        self._note_staleness()
+        if self._live.value and self.recipe != self._bench.recipe:
+            self._run()
+
+    def _load(self) -> None:
+        self._controls.offer_modules(self._bench.module_choices(self._controls.read()))
+        self._changed()
+
+    def _preset(self) -> None:
+        if title := self._presets.value:
+            self._presets.value = ""
+            self._status.progress(f"Preparing “{title}”")
+            self._start(PRESETS[title]())
+
+    def _adopt(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._changed()
+
+    def _start(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._run()
+
+    def _open(self, recipe: Recipe, trace: Trace) -> None:
+        """Shows a run that has already been made."""
+        self._controls.show(recipe)
+        self._show(recipe, trace)
+
+    def _show(self, recipe: Recipe, trace: Trace) -> None:
+        self._status.progress("Drawing")
+        self._bench.remember(recipe, trace)
+        kit.write(self._summary, summary_html(trace, trace.findings))
+        self._fixes.refresh()
+        self._tabs.refresh()
+        self._note_staleness()
+
+    def _note_staleness(self) -> None:
+        shown = self._bench.recipe
+        changes = change_words(shown, self.recipe) if shown else ""
+        words = f" This result is from earlier settings. Not run yet: {clipped(changes, 160)}"
+        kit.write(self._stale, changes and el("div.para", flagged("info"), words))
+        (self._result.add_class if changes else self._result.remove_class)("ds-stale")
+        self._importer.refresh()
+
+
+def _checked(recipe: object) -> Recipe:
+    if not isinstance(recipe, Recipe):
+        raise RecipeError(f"A Lab takes a Recipe, such as Recipe(model=...), not a {type(recipe).__name__}.")
+    return recipe
+
+
+def _opener(label: str, drawer: kit.Widget) -> kit.Widget:
+    """A button that shows and hides a drawer. Accordion would do, but its titles differ between versions."""
+    opener = w.ToggleButton(description=f"▸ {label}")
+
+    def toggle(_: object) -> None:
+        opener.description = f"{'▾' if opener.value else '▸'} {label}"
+        kit.reveal(drawer, opener.value)
+
+    opener.observe(toggle, "value")
+    kit.reveal(drawer, False)
+    return opener

@@ -1,0 +1,72 @@
+"""The Sweep view: a grid of runs, whose cells open them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import ipywidgets as w
+
+from dtypescope.errors import RecipeError
+from dtypescope.lab import kit
+from dtypescope.lab.bench import Bench
+from dtypescope.lab.controls import Controls
+from dtypescope.lab.status import Status
+from dtypescope.recipe import CHOICES, Recipe
+from dtypescope.render.markup import el
+from dtypescope.render.origin import obtained
+from dtypescope.render.parts import aside
+from dtypescope.render.sweep import Cell, outcome, setting_words
+from dtypescope.render.theme import SYMBOLS
+from dtypescope.result import Trace
+
+_AXES: dict[str, tuple[object, ...]] = {
+    "load_dtype": ("fp32", "fp16", "bf16"),
+    **{name: CHOICES[name] for name in ("amp", "checkpointing", "quantization", "optimizer")},
+    "lora": (False, True),
+    "upcast_trainable": (False, True),
+    "hardware": ("T4", "A100"),
+}
+
+
+class Sweeper:
+    def __init__(
+        self, status: Status, bench: Bench, controls: Controls, show: Callable[[Recipe, Trace], object]
+    ) -> None:
+        self._status, self._bench, self._controls, self._show = status, bench, controls, show
+        self._down = w.Dropdown(options=list(_AXES), value="load_dtype", description="Down", layout={"width": "auto"})
+        self._across = w.Dropdown(options=list(_AXES), value="amp", description="Across", layout={"width": "auto"})
+        self._grid = w.GridBox()
+        self._caption = kit.panel(aside("Runs every combination of two settings, with the rest as they are above."))
+        start = kit.button("Run sweep", status.guard(self._run), primary=True)
+        self.widget = w.VBox([kit.row(self._down, self._across, start), self._grid, self._caption])
+
+    def _run(self) -> None:
+        down, across = self._down.value, self._across.value
+        if down == across:
+            raise RecipeError("Choose two different settings to sweep.")
+        recipe = self._controls.read()
+        sweep = self._bench.session().sweep(recipe, {down: _AXES[down], across: _AXES[across]}, self._status.progress)
+        columns = len(sweep.axes[across])
+        cells = [w.HTML(), *(_label(across, value) for value in sweep.axes[across])]
+        for index, cell in enumerate(sweep.cells):
+            cells += [_label(down, cell.settings[down])] if index % columns == 0 else []
+            cells.append(self._button(recipe, cell))
+        self._grid.layout.grid_template_columns = f"max-content repeat({columns}, minmax(0, 260px))"
+        self._grid.layout.align_items = "center"
+        kit.refill(self._grid, cells)
+        labels = dict.fromkeys(label for trace in sweep for label in obtained(trace))
+        problems = dict.fromkeys(cell.problem for cell in sweep.cells if cell.problem)
+        kit.write(self._caption, aside(" · ".join(["Press a cell to open its run", *labels])), map(aside, problems))
+
+    def _button(self, recipe: Recipe, cell: Cell[Trace]) -> kit.Widget:
+        found = outcome(cell)
+        opening = partial(self._show, recipe.replace(**cell.settings), cell.trace) if cell.trace else lambda: None
+        hint = f"{setting_words(cell.settings)}: {found.detail or found.label}"
+        made = kit.button(f"{SYMBOLS[found.tone]} {found.label}", self._status.guard(opening), tooltip=hint)
+        made.disabled = cell.trace is None
+        return kit.classed(made, f"cell-{found.tone}")
+
+
+def _label(setting: str, value: object) -> kit.Widget:
+    return kit.panel(el("span.mono", setting_words({setting: value}), "\u00a0"))

@@ -1,0 +1,128 @@
+"""The views under the verdict. Only the one in sight is drawn."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+
+import ipywidgets as w
+from markupsafe import Markup
+
+from dtypescope.comparison import Comparison, compare
+from dtypescope.errors import DtypescopeError
+from dtypescope.lab import kit
+from dtypescope.lab.bench import Bench
+from dtypescope.lab.controls import Controls
+from dtypescope.lab.status import Status
+from dtypescope.lab.sweeper import Sweeper
+from dtypescope.recipe import Recipe
+from dtypescope.render import gradients
+from dtypescope.render.compare import comparison_html
+from dtypescope.render.markup import el, join
+from dtypescope.render.parts import aside, block, card, guarded
+from dtypescope.render.views import VIEWS
+from dtypescope.render.words import size
+from dtypescope.result import Trace
+
+_TITLES = {name: view.title for name, view in VIEWS.items()} | {
+    name: name.title() for name in ("compare", "sweep", "code", "share")
+}
+
+
+class Tabs:
+    def __init__(
+        self, status: Status, bench: Bench, controls: Controls, show: Callable[[Recipe, Trace], object]
+    ) -> None:
+        self._status, self._bench = status, bench
+        self._tabs = kit.classed(w.ToggleButtons(options=[(title, name) for name, title in _TITLES.items()]), "tabs")
+        self._view = w.HTML()
+        self._search = w.Text(description="Search", placeholder="A name, dtype or state, such as: q_proj missing")
+        self._search.layout.width = "420px"
+        self._against = w.Dropdown(description="Against", layout={"width": "auto"})
+        self._against.options = ["the previous run", "the pinned run"]
+        self._against.index = 0
+        self._measured: Comparison | None = None
+        pin = kit.button("Pin this run", status.guard(self._pin))
+        measure = kit.button("Measure gradient error", status.guard(self._measure), tooltip="Runs again, beside fp32")
+        self._tools = {
+            "gradients": kit.row(self._search),
+            "compare": kit.row(self._against, kit.row(pin, measure, tight=True)),
+            "sweep": Sweeper(status, bench, controls, show).widget,
+        }
+        for control in (self._tabs, self._search, self._against):
+            control.observe(status.guard(self.refresh, clears=False), "value")
+        self.widget = w.VBox([self._tabs, *self._tools.values(), self._view])
+        self.refresh()
+
+    def refresh(self) -> None:
+        name, trace = self._tabs.value, self._bench.trace
+        for owner, tools in self._tools.items():
+            kit.reveal(tools, owner == name and (trace is not None or name == "sweep"))
+        if name == "sweep":
+            kit.write(self._view)
+        elif trace is None:
+            kit.write(self._view, aside("Run a step to see this view."))
+        else:
+            kit.write(self._view, guarded(f"The {_TITLES[name]} view", lambda: self._draw(name, trace)))
+
+    def _draw(self, name: str, trace: Trace) -> Markup:
+        if name == "gradients" and self._search.value.strip():
+            return gradients.table_html(gradients.entries(trace, trace.findings, self._search.value))
+        if name in VIEWS:
+            return VIEWS[name].html(trace, trace.findings)
+        return {"compare": self._comparison, "code": self._code, "share": _share}[name](trace)
+
+    def _baseline(self) -> Trace | None:
+        return self._bench.pinned if self._against.index else self._bench.previous
+
+    def _comparison(self, trace: Trace) -> Markup:
+        baseline, measured = self._baseline(), self._measured
+        if measured is None or measured.b is not trace or measured.a is not (baseline or trace):
+            self._measured = measured = None
+        if baseline is None and measured is None:
+            return aside("Pin this run, or change a setting: the two runs will be compared here.")
+        roles = f"A is {self._against.value}, and B is this one." if baseline else "A and B are both this run."
+        return join(
+            [aside(roles), comparison_html(measured or compare(baseline or trace, trace, gradient_errors=False))]
+        )
+
+    def _pin(self) -> None:
+        self._bench.pinned = self._bench.trace
+        self._against.index = 1
+        self.refresh()
+
+    def _measure(self) -> None:
+        if trace := self._bench.trace:
+            self._status.progress("Running again beside an fp32 copy")
+            self._measured = compare(self._baseline() or trace, trace, gradient_errors=True)
+            self.refresh()
+
+    def _code(self, trace: Trace) -> Markup:
+        try:
+            script = self._bench.session().script(self._bench.recipe or Recipe())
+        except DtypescopeError as problem:
+            return card("info", "There is no script for this run", el("div.para", str(problem)))
+        link = _download("step.py", "text/x-python", script)
+        return join(
+            [el("div.para", "A plain script that takes the same step without dtypescope: ", link), block(script)]
+        )
+
+
+def _share(trace: Trace) -> Markup:
+    markdown = trace.to_markdown()
+    return join(
+        [
+            el(
+                "div.para", "The whole report as one file: ", _download("dtypescope.html", "text/html", trace.to_html())
+            ),
+            el("div.para", "Markdown for a bug report (a click selects it all):"),
+            el("div", block(markdown), style="user-select:all", tabindex=0),
+            aside("Both give the versions and hardware, and leave out home directories, tokens and training text."),
+        ]
+    )
+
+
+def _download(name: str, media_type: str, text: str) -> Markup:
+    data = text.encode()
+    address = f"data:{media_type};charset=utf-8;base64,{base64.b64encode(data).decode()}"
+    return el("a", f"download {name} ({size(len(data))})", href=address, download=name)

@@ -1,0 +1,162 @@
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from dtypescope.data import Engine, Environment, Facts, Magnitudes, Memory
+from dtypescope.recipe import CARDS, Origin, Provenance, Recipe
+from dtypescope.render import gradients, memory, ranges, ranks, stages, triage, words
+from dtypescope.render.drawing import Dot, Text
+from dtypescope.render.flow.passes import choose_pass
+from dtypescope.render.gradient_map import map_drawing
+from dtypescope.render.origin import caveats, obtained
+from dtypescope.render.verdict import all_clear
+from dtypescope.result import Trace
+from tests.render import steps
+
+GIB = 2**30
+
+
+def strip(trace):
+    return {stage.name: stage for stage in stages.stages(trace, ())}
+
+
+def texts(drawing):
+    return [shape.text for shape in drawing.shapes if isinstance(shape, Text)]
+
+
+def test_the_strip_of_a_healthy_step():
+    found = strip(steps.healthy())
+    assert (found["forward"].note, found["forward"].dtypes) == ("autocast", ("fp16",))
+    assert (found["scale"].note, found["clip"].note) == ("×64", "none")
+    assert found["loss"].note == words.number(steps.healthy().losses[0])
+    assert found["update"].note.endswith("changed")
+
+
+def test_the_strip_stops_at_the_failure():
+    found = strip(steps.unscale_failure())
+    assert found["backward"].dtypes == ("fp16", "fp32")
+    assert (found["unscale"].tone, found["unscale"].note) == ("error", "ValueError")
+    assert [found[name].note for name in ("clip", "update")] == ["never ran", "never ran"]
+    assert strip(steps.crash())["loss"].note == "never ran"
+
+
+def test_the_all_clear_claims_only_what_ran():
+    assert all_clear(steps.healthy(), ())[0] == "Healthy step"
+    assert all_clear(Trace.of(steps.healthy(), events=()), ())[0] == "No fault in the forward pass"
+    assert all_clear(Facts(), ())[0] == "Nothing ran"
+    assert all_clear(steps.crash(), ()) is None
+
+
+@pytest.mark.parametrize(
+    ("environment", "said"),
+    [
+        (Environment(), ["Real CPU, with the CPU's own rules"]),
+        (Environment(emulated=True, card=CARDS["T4"]), ["Emulated: CUDA's rules on a CPU", "T4's limits (14.6 GiB)"]),
+        (Environment("cuda", "Tesla T4", CARDS["T4"], miniature=True), ["Real GPU: Tesla T4", "Miniature"]),
+        (Environment("cuda", "NVIDIA H100", CARDS["T4"]), ["Real GPU: NVIDIA H100", "T4's limits (14.6 GiB)"]),
+    ],
+)
+def test_a_result_says_how_it_was_obtained(environment, said):
+    facts = Facts(environment=environment)
+    assert obtained(facts) == said
+    assert any("trained weights" in note for note in caveats(facts)) == environment.miniature
+
+
+def test_layers_that_fared_alike_share_a_table_row():
+    model = steps.net(6)
+    model.layers[2].up.requires_grad_(False)
+    found = {entry.name: entry for entry in gradients.entries(steps.step(model), ())}
+    assert found["layers.0-1,3-5.up.weight"].state == "ok"
+    assert found["layers.0-1,3-5.up.weight"].state_dtypes == ("fp32",)
+    assert list(found)[-1] == "layers.2.up.weight"
+
+
+def test_a_search_lists_parameters_one_by_one():
+    names = [entry.name for entry in gradients.entries(steps.healthy(), (), "DOWN fp32")]
+    assert names == [f"layers.{number}.down.weight" for number in range(4)]
+    assert "No parameter matches" in gradients.table_html(gradients.entries(steps.healthy(), (), "nothing"))
+
+
+def test_an_absent_gradient_has_its_reason_and_its_cross():
+    model = steps.net(2)
+    model.spare = nn.Linear(2, 2, bias=False)
+    trace = steps.step(model)
+    first = gradients.entries(trace, trace.findings)[0]
+    assert (first.name, first.state) == ("spare.weight", "missing")
+    assert len(first.why) > 10
+    crosses = [shape for shape in map_drawing(trace).shapes if isinstance(shape, Dot) and shape.form == "cross"]
+    assert len(crosses) == 2  # its own, and the legend's
+
+
+def test_engine_dtypes_are_listed():
+    trace = steps.healthy()
+    roles = {"rest": "fp32", "compute": "bf16"}
+    sharded = Trace.of(trace, params={n: dataclasses.replace(p, engine_dtypes=roles) for n, p in trace.params.items()})
+    assert "rest fp32, compute bf16" in gradients.table_html(gradients.entries(sharded, ()))
+
+
+def test_the_largest_activation_is_found_and_named():
+    model = steps.net(3)
+    model.layers[1].up.weight.data *= 1000
+    model.layers[1].down.weight.data /= 1000
+    trace = steps.step(model)
+    forward, backward = ranges.samples(trace, choose_pass(trace, ()))
+    with torch.no_grad():
+        assert max(sample.peak for sample in forward) > 100 > model(torch.arange(6)).abs().max()
+    assert backward
+    assert any(text.endswith("in layers.1.up") for text in texts(ranges.ranges_drawing(trace, ())))
+
+
+@pytest.mark.parametrize("power", ranges.SCALES)
+def test_underflow_shares_agree_with_real_fp16(power):
+    exponents = range(-50, 10)
+    rounded = (torch.tensor([1.5 * 2.0**e for e in exponents]) * 2**power).half()
+    real = ((rounded == 0).sum().item() / len(rounded), rounded.isinf().sum().item() / len(rounded))
+    assert ranges.lost_shares(Magnitudes(dict.fromkeys(exponents, 1)), power) == real
+
+
+def test_a_miniature_shows_the_full_size_against_the_card():
+    full = Memory(weights={"fp32": 27 * GIB}, peak_bytes=30 * GIB, method="estimated")
+    said = texts(memory.memory_drawing(Trace.of(steps.healthy(), full_size_memory=full)))
+    assert {"At full size, estimated", "30.0 GiB: more than the T4's 14.6 GiB", "27.0 GiB"} <= set(said)
+    assert memory.fit(Memory(peak_bytes=GIB, method="partial"), None)[1] == "at least 1.0 GiB"
+
+
+def test_ranks_are_shown_side_by_side():
+    model = steps.net()
+    model.head.bias.requires_grad_(False)
+    other = Trace.of(steps.step(model), engine=Engine("ddp", 1, 2))
+    merged = Trace.of(steps.healthy(), engine=Engine("ddp", 0, 2), other_ranks=(other,))
+    assert ranks.disagreements(merged) == [
+        ("head.bias", "rank 0: fp32, gradient present; rank 1: fp32, gradient frozen")
+    ]
+    assert "The ranks differ on 1 parameter" in merged.to_html()
+    assert "rank 1: fp32, gradient frozen" in str(merged)
+    assert not ranks.ranks_html(steps.healthy())
+
+
+def test_provenance_lists_origins_conflicts_and_later_changes():
+    origins = (Origin("checkpointing", "LLaMA-Factory's default", "llamafactory", "a.yaml", 3),)
+    provenance = Provenance(("llamafactory",), origins, unmodelled=("tf32",), conflicts=("fp16 <and> bf16",))
+    read = Recipe(checkpointing="reentrant", provenance=provenance)
+    html = triage.provenance_html(read, read.replace(checkpointing="off"))
+    for said in ("LLaMA-Factory&#39;s default", "a.yaml:3", "now off", "tf32", "fp16 &lt;and&gt; bf16"):
+        assert said in html
+
+
+@pytest.mark.parametrize(
+    ("spelt", "wanted"),
+    [
+        (words.number(float("nan")), "NaN"),
+        (words.number(65536), "65536"),
+        (words.number(6e-8), "6e-8"),
+        (words.number(3.39e38), "3.39e38"),
+        (words.share(0.00001), "<0.1%"),
+        (words.share(0.99999), ">99.9%"),
+        (words.spans([5, 0, 1, 2]), "0-2,5"),
+    ],
+)
+def test_numbers_are_spelt_plainly(spelt, wanted):
+    assert spelt == wanted
