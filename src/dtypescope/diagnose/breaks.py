@@ -51,7 +51,11 @@ class Breaks:
         for number, region in self.ev.facts.regions_around(op.region):
             if region.kind in ("no_grad", "inference_mode") and not op.grad_enabled:
                 found = Break("no-grad", index, number)
-            elif region.kind == "checkpoint" and region.detail == "reentrant" and not any(x.requires_grad for x in region.inputs):
+            elif (
+                region.kind == "checkpoint"
+                and region.detail == "reentrant"
+                and not any(x.requires_grad for x in region.inputs)
+            ):
                 found = Break("checkpoint", index, number)
         return found
 
@@ -92,7 +96,11 @@ class Breaks:
         found = list(starts)
         seen = set(found)
         for op in found:
-            fresh = [user for user in self.ev.consumers.get(op, []) if user not in seen and self.ev.ops[user].phase != "backward"]
+            fresh = [
+                user
+                for user in self.ev.consumers.get(op, [])
+                if user not in seen and self.ev.ops[user].phase != "backward"
+            ]
             if len(found) < limit:
                 seen.update(fresh)
                 found += fresh
@@ -115,7 +123,9 @@ class Breaks:
         nothing_trains = not any(param.arrivals for param in self.ev.params)
         reached = self._reachable(uses, limit=len(ops) if nothing_trains else 2000)
         for exit_op in (op for op in reversed(reached) if ops[op].name in ("detach", "_local_scalar_dense")):
-            if any(op > exit_op and (nothing_trains or (op - exit_op <= 8 and ops[op].name != "input")) for op in returns):
+            if any(
+                op > exit_op and (nothing_trains or (op - exit_op <= 8 and ops[op].name != "input")) for op in returns
+            ):
                 return Break("detach", exit_op)
         rebuilt = [op for op in returns if op > uses[0] and ops[op].name == "lift_fresh"]
         if nothing_trains and rebuilt and not any(end in self.ev.from_weights for end in self.ev.ends):

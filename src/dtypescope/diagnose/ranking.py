@@ -22,7 +22,9 @@ def diagnose(facts: Facts) -> tuple[Finding, ...]:
             if symptoms and all(symptom in explained_by for symptom in symptoms):
                 cause = explained_by[symptoms[0]]
                 if rule.family != "Fallback":
-                    findings[cause] = replace(findings[cause], consequences=(*findings[cause].consequences, claim.title))
+                    findings[cause] = replace(
+                        findings[cause], consequences=(*findings[cause].consequences, claim.title)
+                    )
                 continue
             explained_by = dict.fromkeys(symptoms, len(findings)) | explained_by
             findings.append(_finding(rule, claim, facts))

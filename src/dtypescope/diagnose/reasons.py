@@ -80,9 +80,13 @@ def reassurances(facts: Facts) -> list[str]:
     skips, updates = ev.events("skip"), ev.events("update")
     if skips and ev.analysis(outbreak) is None and not (facts.recipe and updates):  # a recipe's notes say so already
         then = "" if updates else " No update has happened yet; trace more steps to see one."
-        lines.append(f"The scaler skipped {say.count(len(skips), 'step')} while it lowered the loss scale. That is how it calibrates.{then}")
+        lines.append(
+            f"The scaler skipped {say.count(len(skips), 'step')} while it lowered the loss scale. That is how it calibrates.{then}"
+        )
     if any(param.grad == "zero" and _waits_for_its_partner(ev, param) for param in ev.params):
-        lines.append("LoRA's A matrices have zero gradients only because B starts at zero. They move from the second update.")
+        lines.append(
+            "LoRA's A matrices have zero gradients only because B starts at zero. They move from the second update."
+        )
     if any(update.lr == 0 and update.peak_lr for param in ev.params for update in param.updates[:1]):
         lines.append("The first update changed nothing because warm-up starts at a learning rate of 0.")
     if any(cause.kind == "idle" for cause in ev.analysis(absent_gradients).values()):

@@ -25,7 +25,9 @@ surprising but fine.
 def explain(rule_id: str) -> str:
     """One rule's entry, as text."""
     if rule_id not in RULES:
-        close = difflib.get_close_matches(rule_id, RULES, n=3, cutoff=0.5) or [name for name in RULES if rule_id in name]
+        close = difflib.get_close_matches(rule_id, RULES, n=3, cutoff=0.5) or [
+            name for name in RULES if rule_id in name
+        ]
         hint = f" Did you mean {' or '.join(close[:3])}?" if close else ""
         raise RecipeError(f"There is no rule {rule_id!r}.{hint} `dtypescope explain` lists them all.")
     rule = RULES[rule_id]

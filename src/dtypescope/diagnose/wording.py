@@ -121,5 +121,7 @@ def upcast_changes(ev: Evidence) -> list[dict[str, object]]:
     changes: list[dict[str, object]] = [{"upcast_trainable": True}]
     recipe = ev.facts.recipe
     if recipe is not None and recipe.amp == "off":
-        changes.append({"upcast_trainable": True, "amp": "bf16" if recipe.load_dtype == "bf16" and ev.has_bf16 else "fp16"})
+        changes.append(
+            {"upcast_trainable": True, "amp": "bf16" if recipe.load_dtype == "bf16" and ev.has_bf16 else "fp16"}
+        )
     return [*changes, {"load_dtype": "fp32"}]

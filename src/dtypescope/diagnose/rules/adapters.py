@@ -31,10 +31,16 @@ def adapter_loaded_frozen(ev: Evidence) -> Iterator[Claim]:
     require grad", or runs and trains nothing."""
     adapters = [param for param in ev.params if is_adapter(param.name)]
     trainable = [param for param in ev.params if param.trainable]
-    crashed = ev.loss_has_no_graph or _refused_at_setup(ev, "empty parameter list", "require grad", "requires a gradient")
+    crashed = ev.loss_has_no_graph or _refused_at_setup(
+        ev, "empty parameter list", "require grad", "requires a gradient"
+    )
     only_copies = bool(adapters) and all(".modules_to_save." in param.name for param in trainable)
     trains_an_input = any(optimizer.strangers for optimizer in ev.facts.optimizers)
-    if not ev.params or (trainable and not only_copies) or not (crashed or (adapters and ev.events("update") and not trains_an_input)):
+    if (
+        not ev.params
+        or (trainable and not only_copies)
+        or not (crashed or (adapters and ev.events("update") and not trains_an_input))
+    ):
         return
     if adapters:
         yield Claim(
@@ -74,7 +80,9 @@ def quantised_without_adapter(ev: Evidence) -> Iterator[Claim]:
         return
     modules = {param.module for param in quantised}
     rest = [param for param in ev.params if param.module not in modules]
-    crashed = _refused_at_setup(ev, "quantiz", "floating point") or (ev.loss_has_no_graph and not any(p.trainable for p in rest))
+    crashed = _refused_at_setup(ev, "quantiz", "floating point") or (
+        ev.loss_has_no_graph and not any(p.trainable for p in rest)
+    )
     if not crashed and not (ev.passes and all(map(ev.meant_to_train, rest))):
         return
     share = sum(param.numel for param in quantised) / max(1, sum(param.numel for param in ev.params))
@@ -103,7 +111,9 @@ def new_weights_frozen(ev: Evidence) -> Iterator[Claim]:
     reads the marks that `from_pretrained` leaves, and checks that the values still look like an initialiser's."""
     if not ev.passes or not any(param.trainable for param in ev.params):
         return
-    fresh = [p for p in ev.params if p.newly_initialised and any(use in ev.feeds_loss for use in ev.uses_of.get(p.name, []))]
+    fresh = [
+        p for p in ev.params if p.newly_initialised and any(use in ev.feeds_loss for use in ev.uses_of.get(p.name, []))
+    ]
     if not fresh:
         return
     heads = tuple(dict.fromkeys(say.short(param.module).rpartition(".")[2] for param in fresh))
@@ -148,7 +158,9 @@ def tied_weights_untied(ev: Evidence) -> Iterator[Claim]:
                 "The tied embeddings are now two separate tensors",
                 f"The config says `tie_word_embeddings=True`, but {say.holders(pair)} no longer share a weight"
                 f"{', since `modules_to_save` made copies' if by_peft else ''}. They will drift apart, and one may be lost on reloading.",
-                "Pass `ensure_weight_tying=True` to LoraConfig." if by_peft else "Call `model.tie_weights()` before making the optimizer.",
+                "Pass `ensure_weight_tying=True` to LoraConfig."
+                if by_peft
+                else "Call `model.tie_weights()` before making the optimizer.",
                 where=say.names(pair),
                 changes=[{"keep_tied": True}],
             )

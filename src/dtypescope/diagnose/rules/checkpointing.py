@@ -77,7 +77,11 @@ def _side_outputs(ev: Evidence) -> list[tuple[int, int]]:
             differentiable.add(index)
         if breaks.downstream.get(index, True) is None:
             edges = [breaks.on_edge(x, index) for x in op.inputs if x.op in differentiable and is_float(x.dtype)]
-            found += [(e.op, e.region) for e in edges if e and e.kind == "side-output" and e.op is not None and e.region is not None]
+            found += [
+                (e.op, e.region)
+                for e in edges
+                if e and e.kind == "side-output" and e.op is not None and e.region is not None
+            ]
     ends = [(root.op, breaks.reentrant_around(ev.ops[root.op])) for _, event in ev.passes for root in event.roots
             if root.op is not None and root.op in differentiable and not root.requires_grad]  # fmt: skip
     return found + [(op, region) for op, region in ends if region is not None]
@@ -176,20 +180,27 @@ def checkpoint_recompute_mismatch(ev: Evidence) -> Iterator[Claim]:
     error = ev.error
     recomputes = [region for region in ev.facts.regions if region.kind == "recompute"]
     crashed = error is not None and (error.type == "CheckpointError" or error.phase == "recompute") and bool(recomputes)
-    crashed = crashed and error is not None and error.type not in ("OutOfMemoryError", "KeyboardInterrupt", "MemoryError")
+    crashed = (
+        crashed and error is not None and error.type not in ("OutOfMemoryError", "KeyboardInterrupt", "MemoryError")
+    )
     for again in recomputes[::-1] if error else recomputes:
         difference = _first_difference(ev, again)
         if difference is None and not (crashed and error and (error.op is not None or error.type == "CheckpointError")):
             continue
         block = _block(ev, ev.facts.regions[again.repeats] if again.repeats is not None else again)
         index = difference[0] if difference else error.op if error else None
-        story = f"{say.sentence(say.op_at(ev, difference[0]))} gave {difference[1]}." if difference else "The block ran at first, and differently when backward ran it again."
+        story = (
+            f"{say.sentence(say.op_at(ev, difference[0]))} gave {difference[1]}."
+            if difference
+            else "The block ran at first, and differently when backward ran it again."
+        )
         grows = index is not None and ev.ops[index].name == "cat" and ev.uses("transformers")
         failed = error is not None and error.phase in ("recompute", "backward") and not ev.loss_has_no_graph
         yield Claim(
             "error",
             f"The recompute of {say.listed([block or ''])} differs from its first pass",
-            f"{story} Something that it reads changed in between" + ("." if failed else ", so its gradients are wrong."),
+            f"{story} Something that it reads changed in between"
+            + ("." if failed else ", so its gradients are wrong."),
             "Turn the key-value cache off while training."
             if grows
             else "Pass everything that the block reads as an argument, and keep its mode, dtype and random state the same until backward.",

@@ -29,7 +29,14 @@ def unexplained_error(ev: Evidence) -> Iterator[Claim]:
 
 def _crash(ev: Evidence, error: Failure) -> Claim:
     if error.type == "KeyboardInterrupt":
-        return Claim("info", "The run was interrupted", "The trace covers what ran until then.", "", source=error.source, explains=[CRASH])
+        return Claim(
+            "info",
+            "The run was interrupted",
+            "The trace covers what ran until then.",
+            "",
+            source=error.source,
+            explains=[CRASH],
+        )
     module = ev.facts.module_of(error.call)
     if error.op is not None:
         place = f"by {say.op_at(ev, error.op)}"

@@ -23,7 +23,9 @@ def teachers(ev: Evidence) -> set[str]:
     candidates = [name for name, cause in ev.analysis(absent_gradients).items() if cause.kind in ("no-grad", "detach")]
     if not trained or not candidates:
         return set()
-    feeds_trained = ev.ancestors(use for param in trained for use in ev.uses_of.get(param.name, []) if use in ev.feeds_loss)
+    feeds_trained = ev.ancestors(
+        use for param in trained for use in ev.uses_of.get(param.name, []) if use in ev.feeds_loss
+    )
     in_eval = {call.module for call in ev.facts.calls} - {call.module for call in ev.facts.calls if call.training}
     trains_in_eval = any(param.module in in_eval for param in trained)
     twins = {(param.name.partition(".")[2], param.shape) for param in trained}
@@ -146,8 +148,14 @@ def inference_tensor_in_training(ev: Evidence) -> Iterator[Claim]:
         if region.kind == "inference_mode" and ev.ops[operand.op].name != "input"
     ]
     what = say.listed(error.inference_tensors) or "a tensor"
-    origin = f"by {say.op_at(ev, made[0][0])}, under an `inference_mode` {say.entered(ev, made[0][1])}" if made else "under `inference_mode`"
-    lightning = "Pass `inference_mode=False` to the Trainer" if ev.uses("lightning") else "Use `torch.no_grad()` there instead"
+    origin = (
+        f"by {say.op_at(ev, made[0][0])}, under an `inference_mode` {say.entered(ev, made[0][1])}"
+        if made
+        else "under `inference_mode`"
+    )
+    lightning = (
+        "Pass `inference_mode=False` to the Trainer" if ev.uses("lightning") else "Use `torch.no_grad()` there instead"
+    )
     module = ev.facts.module_of(error.call)
     yield Claim(
         "error",
@@ -180,7 +188,8 @@ def module_forward_bypassed(ev: Evidence) -> Iterator[Claim]:
         f"{say.listed([cause.module or ''])} is never called, though its weight is used",
         f"{say.sentence(say.op_at(ev, cause.op or 0))} reads the weight directly, so {say.holders(params)} never "
         f"ran, and {say.count(len(params), 'trainable tensor', 'gets/get')} no gradient.",
-        "Call the layer instead of reading `.weight`" + (", or name its parent in `target_modules`, or use `target_parameters`." if ev.uses("peft") else "."),
+        "Call the layer instead of reading `.weight`"
+        + (", or name its parent in `target_modules`, or use `target_parameters`." if ev.uses("peft") else "."),
         where=[cause.module, *say.names(params)],
         source=ev.ops[cause.op or 0].source,
         op=cause.op,
@@ -212,7 +221,10 @@ def unused_parameter(ev: Evidence) -> Iterator[Claim]:
     story = [f"The output of {say.holders(ran)} never reaches the loss."] if ran else []
     story += [f"{say.sentence(say.holders(never))} took no part in the forward pass."] if never else []
     if strict_ddp:
-        story.append("DDP waits for those gradients, and " + ("raised on the next step." if crashed else "will raise on the next step (predicted)."))
+        story.append(
+            "DDP waits for those gradients, and "
+            + ("raised on the next step." if crashed else "will raise on the next step (predicted).")
+        )
     elif engine is None:
         story.append("Under DistributedDataParallel this would raise on the second step.")
     flag = "`ddp_find_unused_parameters=True`" if ev.uses("trainer") else "`find_unused_parameters=True`"

@@ -31,7 +31,13 @@ def bf16_on_unsupported_gpu(ev: Evidence) -> Iterator[Claim]:
     if index is None and not refused:
         return
     autocast = None if index is None else ev.autocast_at(ev.ops[index])
-    cause = f"a bf16 autocast, {say.entered(ev, autocast)}" if autocast else "its bf16 weights" if index is not None else "a bf16 setting"
+    cause = (
+        f"a bf16 autocast, {say.entered(ev, autocast)}"
+        if autocast
+        else "its bf16 weights"
+        if index is not None
+        else "a bf16 setting"
+    )
     setting = "`fp16=True` in place of `bf16=True`" if ev.uses("trainer") else "fp16 autocast with a GradScaler"
     yield Claim(
         "error" if refused else "warning",
@@ -41,16 +47,29 @@ def bf16_on_unsupported_gpu(ev: Evidence) -> Iterator[Claim]:
         where=[ev.module_at(index)],
         source=autocast.source if autocast else None,
         op=index,
-        changes=[{"amp": "fp16"}, {"load_dtype": "fp16", "amp": "fp16", "upcast_trainable": True}, {"load_dtype": "fp32", "amp": "fp16"}],
+        changes=[
+            {"amp": "fp16"},
+            {"load_dtype": "fp16", "amp": "fp16", "upcast_trainable": True},
+            {"load_dtype": "fp32", "amp": "fp16"},
+        ],
         explains=[CRASH] if refused else [],
     )
 
 
 _SAVINGS: dict[str, tuple[str, list[dict[str, object]]]] = {
-    "weights": ("Load the frozen weights in 4 bits, with a LoRA adapter", [{"quantization": "4bit", "lora": True}, {"load_dtype": "fp16"}]),
+    "weights": (
+        "Load the frozen weights in 4 bits, with a LoRA adapter",
+        [{"quantization": "4bit", "lora": True}, {"load_dtype": "fp16"}],
+    ),
     "gradients": ("Train fewer weights, with LoRA", [{"lora": True}]),
-    "optimizer state": ("Train fewer weights, with LoRA, or use an 8-bit optimizer", [{"lora": True}, {"optimizer": "adamw-8bit"}]),
-    "activations": ("Turn on checkpointing, or use a smaller batch with accumulation", [{"checkpointing": "non-reentrant"}, {"batch_size": 1}]),
+    "optimizer state": (
+        "Train fewer weights, with LoRA, or use an 8-bit optimizer",
+        [{"lora": True}, {"optimizer": "adamw-8bit"}],
+    ),
+    "activations": (
+        "Turn on checkpointing, or use a smaller batch with accumulation",
+        [{"checkpointing": "non-reentrant"}, {"batch_size": 1}],
+    ),
 }
 
 
@@ -68,7 +87,8 @@ def does_not_fit(ev: Evidence) -> Iterator[Claim]:
     card = facts.environment.card
     memory = facts.full_size_memory if facts.environment.miniature else facts.memory
     crashed = error is not None and (
-        error.type in ("OutOfMemoryError", "MemoryError") or any(words in error.message for words in ("out of memory", "can't allocate memory"))
+        error.type in ("OutOfMemoryError", "MemoryError")
+        or any(words in error.message for words in ("out of memory", "can't allocate memory"))
     )
     too_big = card is not None and memory is not None and memory.peak_bytes > card.memory_bytes
     if not crashed and not too_big:
@@ -78,11 +98,15 @@ def does_not_fit(ev: Evidence) -> Iterator[Claim]:
     title = "The step ran out of memory"
     if card is not None and memory is not None and too_big:
         how = {"measured": "", "estimated": "an estimated ", "partial": "at least "}[memory.method]
-        title = f"The step needs {how}{say.size(memory.peak_bytes)}, and the {card.name} has {say.size(card.memory_bytes)}"
+        title = (
+            f"The step needs {how}{say.size(memory.peak_bytes)}, and the {card.name} has {say.size(card.memory_bytes)}"
+        )
     yield Claim(
         "error",
         title,
-        ("Until then it held: " if crashed else "It holds: ") + ", ".join(f"{name} {say.size(size)}" for size, name in parts if size) + ".",
+        ("Until then it held: " if crashed else "It holds: ")
+        + ", ".join(f"{name} {say.size(size)}" for size, name in parts if size)
+        + ".",
         f"{_SAVINGS[parts[0][1]][0]}.",
         where=[facts.module_of(error.call)] if error and crashed else [],
         source=error.source if error and crashed else None,

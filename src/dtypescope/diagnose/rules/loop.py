@@ -13,7 +13,22 @@ from dtypescope.diagnose.evidence import Evidence
 from dtypescope.diagnose.registry import Claim, rule
 
 FAMILY = "Optimizer and loop"
-_ONLY_LOOKS = ("norm", "abs", "pow", "isnan", "isinf", "isfinite", "ne", "eq", "mean", "sum", "max", "min", "std", "_to_copy")
+_ONLY_LOOKS = (
+    "norm",
+    "abs",
+    "pow",
+    "isnan",
+    "isinf",
+    "isfinite",
+    "ne",
+    "eq",
+    "mean",
+    "sum",
+    "max",
+    "min",
+    "std",
+    "_to_copy",
+)
 
 
 def _orphans(ev: Evidence) -> list[Param]:
@@ -21,7 +36,9 @@ def _orphans(ev: Evidence) -> list[Param]:
     steps = ev.events("update", "skip")
     if not steps or (ev.facts.engine and ev.facts.engine.unsupported):
         return []
-    copied_out = any(_gradients_were_used(ev, event) for _, event in ev.passes[:1]) and _strangers(ev)  # to master weights
+    copied_out = any(_gradients_were_used(ev, event) for _, event in ev.passes[:1]) and _strangers(
+        ev
+    )  # to master weights
     return [
         param
         for param in ev.params
@@ -145,7 +162,9 @@ def _fates(ev: Evidence) -> dict[int, dict[str, bool]]:
             at = bisect_left(steps, arrival.event)
             if at == len(steps) or not arrival.peak:
                 continue
-            replaced = any(not later.carried for later in arrivals[position + 1 :] if arrival.event < later.event < steps[at])
+            replaced = any(
+                not later.carried for later in arrivals[position + 1 :] if arrival.event < later.event < steps[at]
+            )
             step = ev.facts.events[steps[at]]
             emptied = step.kind == "update" and step.finished and steps[at] not in applied
             fates.setdefault(arrival.event, {})[param.name] = (replaced or emptied) and math.isfinite(arrival.peak)

@@ -24,8 +24,16 @@ def zeroed_loss(ev: Evidence) -> tuple[int, int | None, list[Param]] | None:
     for index in ev.analysis(zero_starts)[:64]:
         op = ev.ops[index]
         gradients = incoming(ev, op)
-        factors = [x for x in op.inputs if x not in gradients and x.name is None and (is_zero(ev, x) or x.dtype in ("bool", "int64"))]
-        factors = [x for x in factors if not x.requires_grad and not (x.op is not None and "scalar_tensor" in ev.ops[x.op].name)]
+        factors = [
+            x
+            for x in op.inputs
+            if x not in gradients and x.name is None and (is_zero(ev, x) or x.dtype in ("bool", "int64"))
+        ]
+        factors = [
+            x
+            for x in factors
+            if not x.requires_grad and not (x.op is not None and "scalar_tensor" in ev.ops[x.op].name)
+        ]
         forward = None if op.forward is None else ev.ops[op.forward]
         scales = op.name == "mul" and (factors or 0 in op.scalars)
         masks = forward is not None and forward.name.rstrip("_") in ("where", "masked_fill") and factors
@@ -99,7 +107,9 @@ def zero_loss_weight(ev: Evidence) -> Iterator[Claim]:
     index, factor, starved = zeroed
     product = ev.ops[index].forward
     origin = factor
-    while origin is not None and (earlier := [x.op for x in ev.ops[origin].inputs if x.op is not None and is_zero(ev, x)]):
+    while origin is not None and (
+        earlier := [x.op for x in ev.ops[origin].inputs if x.op is not None and is_zero(ev, x)]
+    ):
         origin = earlier[0]
     whence = "a constant 0" if factor is None else "a tensor of zeros"
     if origin is not None and ev.ops[origin].source is not None:

@@ -40,7 +40,11 @@ def _main_dtype(ev: Evidence) -> str | None:
 
 def clash(ev: Evidence) -> Clash | None:
     error = ev.error
-    if error is None or error.phase not in ("forward", "recompute", "backward") or not _ABOUT_DTYPES.search(error.message):
+    if (
+        error is None
+        or error.phase not in ("forward", "recompute", "backward")
+        or not _ABOUT_DTYPES.search(error.message)
+    ):
         return None
     if "without overflow" in error.message or error.type in ("AttributeError", "KeyError", "NameError"):
         return None
@@ -54,13 +58,19 @@ def clash(ev: Evidence) -> Clash | None:
     floats = [x for x in operands if is_float(x.dtype)]
     suspects = named if len({x.dtype for x in named}) > 1 else floats if len({x.dtype for x in floats}) > 1 else named
     main = _main_dtype(ev)
-    origins = sorted(dict.fromkeys(dtype_origin(ev, x) for x in suspects), key=lambda o: (o.dtype == main, o.kind != "batch"))
+    origins = sorted(
+        dict.fromkeys(dtype_origin(ev, x) for x in suspects), key=lambda o: (o.dtype == main, o.kind != "batch")
+    )
     if not origins:
         return None
     if len({origin.dtype for origin in origins}) < 2 and origins[0].kind != "batch":
         return None
     odd_weights = any(origin.kind == "weight" and origin.dtype != main for origin in origins)
-    place = say.op_at(ev, error.op) if error.op is not None else f"the call {say.inside(ev.facts.module_of(error.call))}{say.at(ev, error.source)}"
+    place = (
+        say.op_at(ev, error.op)
+        if error.op is not None
+        else f"the call {say.inside(ev.facts.module_of(error.call))}{say.at(ev, error.source)}"
+    )
     return Clash(error, origins, place, origins[0].kind == "batch" and not (odd_weights and origins[0].dtype == main))
 
 
@@ -69,7 +79,11 @@ def _one_per_dtype(found: Clash) -> list[DtypeOrigin]:
 
 
 def _story(ev: Evidence, found: Clash) -> str:
-    return f"{say.sentence(found.place)} got " + ", and ".join(describe(ev, origin) for origin in _one_per_dtype(found)) + "."
+    return (
+        f"{say.sentence(found.place)} got "
+        + ", and ".join(describe(ev, origin) for origin in _one_per_dtype(found))
+        + "."
+    )
 
 
 @rule(
@@ -197,7 +211,8 @@ def optimizer_state_dtype_mismatch(ev: Evidence) -> Iterator[Claim]:
         for param in ev.params
         for key, dtype in param.state_dtypes.items()
         if is_float(dtype) and dtype != param.dtype and key not in ("mu_product", "eta", "mu")
-        if crashed or (dtype in HALF and all(ev.facts.optimizers[index].kind in _BUILT_IN for index in param.optimizers))
+        if crashed
+        or (dtype in HALF and all(ev.facts.optimizers[index].kind in _BUILT_IN for index in param.optimizers))
     ]
     if not pairs or (ev.error and crashed and "out of memory" in ev.error.message):
         return
@@ -228,7 +243,12 @@ def hidden_autocast(ev: Evidence) -> Iterator[Claim]:
     for index, op in ev.forward:
         region = ev.autocast_at(op) if op.cast == "autocast" else None
         source = None if region is None else ev.facts.source(region.source)
-        if region is not None and source is not None and source.library not in (None, "dtypescope") and op.dtype == region.detail:
+        if (
+            region is not None
+            and source is not None
+            and source.library not in (None, "dtypescope")
+            and op.dtype == region.detail
+        ):
             user = next(iter(ev.consumers.get(index, [])), index)
             yield Claim(
                 "info",

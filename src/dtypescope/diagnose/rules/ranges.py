@@ -98,7 +98,13 @@ def epsilon_underflows_fp16(ev: Evidence) -> Iterator[Claim]:
         return
     guard = ev.ops[found.detail]
     constant = guard_constant(ev, guard) or 0.0
-    fate = "rounds to 1" if constant > 0.5 else "rounds to 0" if constant <= FP16.smallest / 2 else "is too small to divide by"
+    fate = (
+        "rounds to 1"
+        if constant > 0.5
+        else "rounds to 0"
+        if constant <= FP16.smallest / 2
+        else "is too small to divide by"
+    )
     yield Claim(
         "error",
         f"The guard constant {constant:.9g} {fate} in {guard.dtype}",
@@ -125,7 +131,11 @@ def constant_overflows_fp16(ev: Evidence) -> Iterator[Claim]:
     and then a row that is masked throughout gives NaN in the softmax."""
     error, found = ev.error, ev.analysis(outbreak)
     fix = "Take the constant from the tensor's own dtype, `torch.finfo(x.dtype).min`, or use -1e4."
-    if error is not None and "without overflow" in error.message and ("Half" in error.message or "BFloat16" in error.message):
+    if (
+        error is not None
+        and "without overflow" in error.message
+        and ("Half" in error.message or "BFloat16" in error.message)
+    ):
         scalars = () if error.op is None else ev.ops[error.op].scalars
         constant = say.number(max(scalars, key=abs)) + " " if scalars else ""
         dtype = "fp16" if "Half" in error.message else "bf16"
@@ -166,7 +176,9 @@ def _jump(update: Update) -> float:
 
 
 def _has_fp16_moments(param: Param) -> bool:
-    return any(dtype == "fp16" and key not in ("exp_avg", "momentum_buffer") for key, dtype in param.state_dtypes.items())
+    return any(
+        dtype == "fp16" and key not in ("exp_avg", "momentum_buffer") for key, dtype in param.state_dtypes.items()
+    )
 
 
 @rule(

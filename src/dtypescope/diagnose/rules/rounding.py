@@ -21,7 +21,9 @@ def _warming_up(update: Update) -> bool:
 
 def _share_that_moves(param: Param) -> float | None:
     """Of the elements with a gradient, at the full learning rate."""
-    shares = [min(1.0, u.changed / u.active) for u in param.updates if u.lr and u.active and u.finite and not _warming_up(u)]
+    shares = [
+        min(1.0, u.changed / u.active) for u in param.updates if u.lr and u.active and u.finite and not _warming_up(u)
+    ]
     return max(shares, default=None)
 
 
@@ -45,7 +47,9 @@ def update_rounds_away(ev: Evidence) -> Iterator[Claim]:
     shares = {p.name: share for p in params if (share := _share_that_moves(p)) is not None}
     predicted = not shares
     if predicted:  # Adam moves each weight by about lr
-        adaptive = [p for p in params if p.updates[0].eps is not None and p.updates[0].active and _warming_up(p.updates[0])]
+        adaptive = [
+            p for p in params if p.updates[0].eps is not None and p.updates[0].active and _warming_up(p.updates[0])
+        ]
         shares = {p.name: min(1.0, 2 * (p.updates[0].peak_lr or 0) / (_spacing(p) or 1e-30)) for p in adaptive}
     params = [p for p in params if p.name in shares]
     if not params:
@@ -89,7 +93,9 @@ def _rounded_positions(ev: Evidence) -> Iterator[tuple[int, str, str | None]]:
         causes = sorted(buffers + inherited, key=lambda cause: cause[1] is None)
         if op.name in ("sin", "cos", "polar"):
             angles = max((ev.ops[near].peak or 0 for near in ev.ancestors([op.inputs[-1].op], hops=0)), default=0)
-            angles = angles or max((ev.ops[near].peak or 0 for near in ev.ancestors([op.inputs[-1].op], hops=1)), default=0)
+            angles = angles or max(
+                (ev.ops[near].peak or 0 for near in ev.ancestors([op.inputs[-1].op], hops=1)), default=0
+            )
             if causes and angles * LIMITS[causes[0][0]].eps >= 1:
                 yield index, *causes[0]
         elif causes or op.dtype in HALF:
@@ -116,13 +122,20 @@ def buffer_downcast(ev: Evidence) -> Iterator[Claim]:
     index, dtype, buffer = min(found, key=lambda item: item[2] is None)
     what = f"The buffer `{say.short(buffer)}` is {dtype}" if buffer else f"Positions or angles are computed in {dtype}"
     autocast = None if buffer else ev.autocast_at(ev.ops[found[0][0]])
-    how = "Load with `from_pretrained(dtype=...)` rather than casting the model" if ev.uses("transformers") else "Restore the buffer in fp32 after casting the model"
+    how = (
+        "Load with `from_pretrained(dtype=...)` rather than casting the model"
+        if ev.uses("transformers")
+        else "Restore the buffer in fp32 after casting the model"
+    )
     yield Claim(
         "warning",
         f"{what}, too coarse for this sequence length",
         f"{dtype} counts exactly only to {2 / LIMITS[dtype].eps:,.0f}, so {say.op_at(ev, index)} works on rounded "
-        "positions or angles. Nothing raises." + (f" It runs under an autocast, {say.entered(ev, autocast)}." if autocast else ""),
-        f"{how}; casting back doesn't restore it." if buffer else "Compute positions and angles in fp32, outside autocast.",
+        "positions or angles. Nothing raises."
+        + (f" It runs under an autocast, {say.entered(ev, autocast)}." if autocast else ""),
+        f"{how}; casting back doesn't restore it."
+        if buffer
+        else "Compute positions and angles in fp32, outside autocast.",
         where=[buffer, *ev.modules_near(index)],
         source=ev.ops[index].source,
         op=index,

@@ -43,7 +43,11 @@ def _scaler_claim(ev: Evidence, params: list[Param], refuser: str, if_it_ran: st
         changes.append({"load_dtype": "bf16", "amp": "bf16"})
     if any(is_adapter(p.name) for p in params):
         changes.insert(0, {"upcast_adapters": True})
-    fix = "Load the model in fp32 and let autocast do the casting" if whole_model else "Keep the trainable weights in fp32"
+    fix = (
+        "Load the model in fp32 and let autocast do the casting"
+        if whole_model
+        else "Keep the trainable weights in fp32"
+    )
     stays = "" if whole_model else f" The frozen ones can stay in {dtype}."
     return Claim(
         "error" if crashed else "warning",
@@ -96,7 +100,9 @@ def _clips_scaled(ev: Evidence, backward: Event, until: int) -> int | None:
         op = ev.ops[index]
         clips = op.phase == "clip" or (op.phase == "forward" and op.name.startswith(("clamp", "clip")))
         if clips and writes_in_place(op) and (made := op.inputs[0].op) is not None and ev.ops[made].phase == "backward":
-            limits = [ev.ops[near].scalars for near in window[: index - window.start + 1] if ev.ops[near].phase == op.phase]
+            limits = [
+                ev.ops[near].scalars for near in window[: index - window.start + 1] if ev.ops[near].phase == op.phase
+            ]
             threshold = max((abs(scalar) for scalars in limits for scalar in scalars), default=1.0)
             return index if threshold < (backward.scale or 1) / 100 or threshold <= 10 else None
     return None
@@ -131,7 +137,9 @@ def clip_before_unscale(ev: Evidence) -> Iterator[Claim]:
             if accelerate
             else "Call `scaler.unscale_(optimizer)` just before clipping.",
             source=source,
-            code="accelerator.clip_grad_norm_(model.parameters(), max_norm)" if accelerate else "scaler.unscale_(optimizer)",
+            code="accelerator.clip_grad_norm_(model.parameters(), max_norm)"
+            if accelerate
+            else "scaler.unscale_(optimizer)",
             op=op,
         )
         return
@@ -147,7 +155,9 @@ def flushes(ev: Evidence) -> list[tuple[int, float]]:
         before = maker_of(ev, gradients[0]) if gradients else None
         if before is None or not before.peak or any(is_zero(ev, x) for x in op.inputs) or 0 in op.scalars[:1]:
             continue
-        selects = op.name.startswith(("threshold", "masked", "where", "hardtanh")) or any(x.dtype == "bool" for x in op.inputs)
+        selects = op.name.startswith(("threshold", "masked", "where", "hardtanh")) or any(
+            x.dtype == "bool" for x in op.inputs
+        )
         divisor = max((math.prod(x.shape) for x in op.inputs), default=1) if "loss" in op.name else 1
         small = before.peak / divisor < FP16.smallest_normal or any(abs(s) < 1e-6 or abs(s) > 1e4 for s in op.scalars)
         kept = op.nonzero if op.nonzero is not None else float(op.peak > 0)
@@ -176,13 +186,16 @@ def fp16_gradient_underflow(ev: Evidence) -> Iterator[Claim]:
         if not behind or not (starved or ev.ops[op].call is None or _on_the_only_path(ev, op)):
             continue
         hurt = starved or behind
-        effect = f"{say.count(len(starved), 'tensor', 'gets/get')} only zeros" if starved else f"{lost:.0%} of it is lost"
+        effect = (
+            f"{say.count(len(starved), 'tensor', 'gets/get')} only zeros" if starved else f"{lost:.0%} of it is lost"
+        )
         yield Claim(
             "warning",
             f"A gradient underflows in fp16, and {effect}",
             f"With no loss scaling, the gradient at {say.op_at(ev, op)} falls below fp16's smallest number, 6e-8. "
             f"That affects {say.holders(hurt)}.",
-            "Scale the loss with a GradScaler (it needs fp32 trainable weights)" + (f", or {say.use_bf16(ev)}." if ev.has_bf16 else "."),
+            "Scale the loss with a GradScaler (it needs fp32 trainable weights)"
+            + (f", or {say.use_bf16(ev)}." if ev.has_bf16 else "."),
             where=[p.name for p in hurt],
             source=ev.ops[op].source,
             code="scaler = torch.amp.GradScaler()\nscaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()",
