@@ -57,12 +57,15 @@ _EMULATION = Shared(_install)
 
 @contextmanager
 def behave_as(hardware: Hardware) -> Iterator[list[str]]:
-    """Applies CUDA's rules to the whole process if `hardware` is emulated, and otherwise does nothing.
+    """Applies CUDA's rules to the whole process if `hardware` is emulated. A real GPU only answers for a named card.
 
     Yields a list that collects a note for each guess that had to be made about an object built before the block.
     """
     if not hardware.emulated:
-        yield []
+        with Patches() as own:
+            if hardware.card is not None and hardware.card.name != hardware.device_name:
+                amp_api.answer_for(hardware.card, own)
+            yield []
         return
     with _EMULATION.held() as shared, Patches() as own:
         amp_api.enter_thread(own)

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dtypescope.errors import RecipeError
 from dtypescope.recipe import Recipe
+from dtypescope.runner.adapters import add_lora
 from dtypescope.runner.blocks import checkpoint_blocks
 from dtypescope.runner.blueprint import TASKS
 
@@ -32,7 +33,7 @@ def prepare(model: Any, recipe: Recipe, task: str | None) -> Any:
     if recipe.checkpointing != "off":
         _enable_checkpointing(model, recipe, task)
     if settings is not None:
-        wrapped = _add_lora(model, recipe, settings)
+        wrapped, _ = add_lora(model, recipe, settings)
         model = model if task is None else wrapped  # a user's loss function expects the user's own class
     if recipe.upcast_trainable:
         for parameter in model.parameters():
@@ -75,6 +76,8 @@ def lora_settings(model: Any, recipe: Recipe, task: str | None) -> dict[str, Any
     if recipe.modules_to_save:
         _check_names("modules_to_save", recipe.modules_to_save, names)
         settings["modules_to_save"] = list(recipe.modules_to_save)
+        if recipe.keep_tied and task is not None and hasattr(peft.LoraConfig, "ensure_weight_tying"):
+            settings["ensure_weight_tying"] = True
     return settings
 
 
@@ -93,17 +96,6 @@ def _enable_checkpointing(model: Any, recipe: Recipe, task: str | None) -> None:
     getattr(model, checkpointing_method(model, recipe))({"use_reentrant": reentrant})
     if needs_input_grads(recipe):
         model.enable_input_require_grads()
-
-
-def _add_lora(model: Any, recipe: Recipe, settings: dict[str, Any]) -> Any:
-    try:
-        return peft.get_peft_model(model, peft.LoraConfig(**settings), autocast_adapter_dtype=recipe.upcast_adapters)
-    except (ValueError, TypeError) as error:
-        said = " ".join(str(error).split())
-        said = said if len(said) < 400 else f"{said[:100]} ... {said[-300:]}"  # peft prints whole modules
-        raise RecipeError(
-            f"peft refused these lora_targets or modules_to_save. Change them. It said: {said}"
-        ) from error
 
 
 def _targets(model: Any, recipe: Recipe, names: list[str], task: str | None) -> str | list[str] | None:

@@ -12,6 +12,11 @@ from dtypescope.errors import DtypescopeError, LoadError
 from dtypescope.recipe import Recipe
 from dtypescope.runner.stand_ins import guess_tiny, known_architecture
 
+TORCHAO_CLASH = (
+    "peft refuses to run beside the old torchao that is installed here (Colab ships one). "
+    "Run: pip uninstall -y torchao, or: pip install -U peft, and then restart the kernel."
+)
+
 
 class ModelTooBig(LoadError):  # noqa: N818 (reads as a sentence after `except`)
     """The step needs more memory than this machine has. `offer` is the same recipe as a miniature."""
@@ -89,10 +94,7 @@ def _explain(error: Exception, recipe: Recipe) -> LoadError:
             return ModelTooBig(cause, recipe)
         return LoadError(f"{cause} Free some memory, or use a smaller model, batch_size or seq_len.")
     if isinstance(error, ImportError) and "torchao" in str(error):
-        return LoadError(
-            "peft refuses to run beside the old torchao that is installed here (Colab ships one). "
-            "Run: pip uninstall -y torchao, or: pip install -U peft, and then restart the kernel."
-        )
+        return LoadError(TORCHAO_CLASH)
     if isinstance(error, ImportError):
         return LoadError(f"{name} needs a package that is missing or too old. Install it and run again. {detail}")
     if not isinstance(recipe.model, str):

@@ -14,8 +14,9 @@ from dtypescope.data import Facts
 from dtypescope.errors import DtypescopeError, RecipeError
 from dtypescope.recipe import Recipe
 from dtypescope.record import Recorder
+from dtypescope.runner.adapters import torchao_clashes
 from dtypescope.runner.bench import Bench
-from dtypescope.runner.refusals import explained, is_stand_in
+from dtypescope.runner.refusals import TORCHAO_CLASH, explained, is_stand_in
 from dtypescope.runner.step import Progress, make_optimizer, train
 
 
@@ -55,6 +56,8 @@ def record_step(bench: Bench, recipe: Recipe, hardware: emulate.Hardware, progre
         emulated=hardware.emulated,
         miniature=is_stand_in(recipe),
     )
+    if recipe.lora and torchao_clashes():
+        notes.append(f"torchao was hidden from peft for this run. In your own code, {TORCHAO_CLASH}")
     said = (*setup.notes, *notes, *([skips] if skips else []), *facts.notes)
     return replace(facts, recipe=recipe, environment=environment, notes=said)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from keyword import iskeyword
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from dtypescope import emulate
 from dtypescope.recipe import CustomModel, Recipe
 from dtypescope.runner import batch, building, preparing, step
+from dtypescope.runner.adapters import add_lora
 from dtypescope.runner.bench import Bench
 from dtypescope.runner.blocks import repeated_blocks
 from dtypescope.runner.blueprint import TASKS, Blueprint
@@ -184,14 +185,24 @@ def _prepare(out: _Script, recipe: Recipe, model: Any, task: str | None) -> None
             f"    block.forward = partial(checkpoint, block.forward, use_reentrant={reentrant})",
         ]
     if recipe.lora:
-        out.use("peft", "LoraConfig", "get_peft_model")
-        upcast = "" if recipe.upcast_adapters else ", autocast_adapter_dtype=False"
-        lines.append(_call("lora = LoraConfig", **preparing.lora_settings(model, recipe, task)))
-        lines.append(f"model = get_peft_model(model, lora{upcast})" + ("" if task else ".get_base_model()"))
+        lines += _lora(out, recipe, model, task)
     lines += ["model.train()", "trainable = [p for p in model.parameters() if p.requires_grad]"]
     if recipe.upcast_trainable:
         lines += ["for p in trainable:", "    p.data = p.data.float()"]
     out.add(*lines)
+
+
+def _lora(out: _Script, recipe: Recipe, model: Any, task: str | None) -> Iterator[str]:
+    out.use("peft", "LoraConfig", "get_peft_model")
+    settings = preparing.lora_settings(model, recipe, task)
+    upcast = "" if recipe.upcast_adapters else ", autocast_adapter_dtype=False"
+    yield _call("lora = LoraConfig", **settings)
+    yield f"model = get_peft_model(model, lora{upcast})" + ("" if task else ".get_base_model()")
+    base = "model.get_base_model()" if task else "model"
+    for name, source in add_lora(model, recipe, settings)[1].items() if recipe.keep_tied else ():
+        owner, _, own = name.rpartition(".")
+        yield f"tied = {base}.get_parameter({source!r})  # peft split it"
+        yield f"{base}.get_submodule({owner!r}).register_parameter({own!r}, tied)"
 
 
 def _batch(out: _Script, recipe: Recipe, plan: Blueprint, config: Any, *, has_tokenizer: bool) -> None:
