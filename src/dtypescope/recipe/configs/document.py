@@ -53,10 +53,11 @@ class Document:
             self.overridden.append((key, self.entries[key]))
         self.entries[key] = entry
 
-    def section(self, key: str) -> Document:
-        """The keys under `key`, as a config of their own."""
+    def take_section(self, key: str) -> Document:
+        """Moves the keys under `key` into a config of their own."""
         prefix = f"{key}."
-        inside = {name.removeprefix(prefix): entry for name, entry in self.entries.items() if name.startswith(prefix)}
+        names = [name for name in self.entries if name.startswith(prefix)]
+        inside = {name.removeprefix(prefix): self.entries.pop(name) for name in names}
         return Document(self.name, self.syntax, self.folder, inside)
 
     def count_value(self, depth: int, line: int | None) -> None:

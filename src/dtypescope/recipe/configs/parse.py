@@ -23,7 +23,9 @@ _JSON_WORDS = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN", "true": "tr
 _JSON_WORDS |= {"none": "null", "null": "null", "auto": '"auto"', "...": ""}
 _COMMENT_LINE = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 _YAML_KEY = re.compile(r"^ *[\w.]+:(?: |$)", re.MULTILINE)
-_FLAG = re.compile(r"""(?<!\S)--([A-Za-z][\w-]*)(?:=|[ \t]*)((?:"[^"\n]*"|'[^'\n]*'|(?!--)[^\s\\#]+|[ \t](?=[^\s\\#]))*)""")
+_FLAG = re.compile(
+    r"""(?<!\S)--([A-Za-z][\w-]*)(?:=|[ \t]*)((?:"[^"\n]*"|'[^'\n]*'|(?!--)[^\s\\#]+|[ \t](?=[^\s\\#]))*)"""
+)
 _CALL = re.compile(r"(?:Arguments|Config)\([ \t]*$")
 _ASSIGNMENT = re.compile(r"[ \t]*(\w+) ?= ?([^#]*)")
 
@@ -36,11 +38,10 @@ def parse(block: Block, name: str) -> list[Document]:
         return _json_or_yaml(text, text, name)
     if re.match(r'"[\w.]+"\s*:', code):  # some keys copied out of a JSON file
         return _json_or_yaml("{" + text + "\n}", text, name)
-    if not _YAML_KEY.search(code):
-        if any(_CALL.search(line[-40:]) for line in code.split("\n")):
-            return _printed_arguments(text, name)
-        if _FLAG.search(code):
-            return [_flags(text, name)]
+    if any(_CALL.search(line[-40:]) for line in code.split("\n")):
+        return _printed_arguments(text, name)
+    if not _YAML_KEY.search(code) and _FLAG.search(code):
+        return [_flags(text, name)]
     return _yaml(text, name)
 
 

@@ -26,10 +26,13 @@ _PLAIN_WORD = re.compile(r"[\w.+-]{1,24}")
 Edits = dict[str, Value]  # a key's new value; None removes the key
 
 
+DEFAULT, TYPED, IMPOSED = range(3)  # a claim's strength; a framework imposes a value whatever was typed
+
+
 class Claim(NamedTuple):
     value: object
     origin: Origin
-    typed: bool  # the user asked for it, so it beats another file's default
+    strength: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Framework:
     marks: frozenset[str]  # keys that tell this format from the others
     read: Callable[[Reading], None]
     write: Callable[[str, Recipe, Mapping[str, Value]], Edits]  # (setting, wanted, present keys); empty if no key
+    adjust: Callable[[Reading, Mapping[str, object]], None] = lambda *_: (
+        None
+    )  # once all the configs' settings are known
 
 
 @dataclass
@@ -103,7 +109,9 @@ class Reading:
         except ValueError:
             number = math.nan
         if not (math.isfinite(number) and least <= number <= most):
-            raise self.wrong(key, f"a number from {least:,} to {most:,}" if most < math.inf else f"a number, at least {least}")
+            raise self.wrong(
+                key, f"a number from {least:,} to {most:,}" if most < math.inf else f"a number, at least {least}"
+            )
         return number
 
     def whole(self, key: str, least: int = 1, most: int = 2**32) -> int | None:
@@ -124,15 +132,18 @@ class Reading:
     def set(self, setting: str, value: object, key: str, why: str = "") -> None:
         """Claims that `key` gives the setting this value. A value of None claims nothing."""
         if value is not None:
-            self.claims.append(Claim(value, self._origin(setting, key, why), typed=True))
+            self.claims.append(Claim(value, self._origin(setting, key, why), TYPED))
 
     def default(self, setting: str, value: object, why: str = "", key: str | None = None) -> None:
         """Claims a value that the user didn't ask for."""
         origin = self._origin(setting, key, why or f"{possessive(self.framework)} default")
-        self.claims.append(Claim(value, origin, typed=False))
+        self.claims.append(Claim(value, origin, DEFAULT))
+
+    def impose(self, setting: str, value: object, why: str) -> None:
+        self.claims.append(Claim(value, self._origin(setting, None, why), IMPOSED))
 
     def refuse(self, setting: str, value: object, key: str) -> None:
-        self.refusals.append(Claim(value, self._origin(setting, key, ""), typed=True))
+        self.refusals.append(Claim(value, self._origin(setting, key, ""), TYPED))
 
     def skip(self, key: str, instead: str) -> None:
         """Lists a key as not modelled, with what runs in its place."""

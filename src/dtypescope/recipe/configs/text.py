@@ -54,7 +54,9 @@ def read_file(path: Path, max_bytes: int = 4 * MAX_CHARACTERS) -> str:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(f"Can't read {path}: {reason}. Check the path.") from None
     if len(data) > max_bytes:
-        raise ConfigError(f"{path.name} is too large: the limit is {max_bytes:,} bytes. Pass only the part that matters.")
+        raise ConfigError(
+            f"{path.name} is too large: the limit is {max_bytes:,} bytes. Pass only the part that matters."
+        )
     return decode(data, path.name)
 
 

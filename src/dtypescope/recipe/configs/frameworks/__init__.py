@@ -11,6 +11,8 @@ from dtypescope.recipe.configs.frameworks.peft import PEFT
 from dtypescope.recipe.configs.frameworks.trainer import SHARED_KEYS, TRAINER
 from dtypescope.recipe.configs.reading import Framework
 
+__all__ = ["AXOLOTL", "DEEPSPEED", "FRAMEWORKS", "LLAMAFACTORY", "TRAINER", "detect", "guess"]
+
 # In order of authority: where two files disagree, the earlier one decides.
 FRAMEWORKS = {item.name: item for item in (AXOLOTL, LLAMAFACTORY, TRAINER, PEFT, DEEPSPEED, ACCELERATE)}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dtypescope.recipe.configs.document import Value
-from dtypescope.recipe.configs.frameworks.deepspeed import read_stage
+from dtypescope.recipe.configs.frameworks.deepspeed import cast_to_compute_dtype, read_stage
 from dtypescope.recipe.configs.reading import Edits, Framework, Reading, write_plain
 from dtypescope.recipe.recipe import Recipe
 
@@ -32,7 +32,7 @@ def _read(config: Reading) -> None:
 def _read_engine(config: Reading) -> None:
     kind = config.word("distributed_type") or ""
     if kind.startswith("multi_"):
-        config.set("engine", "ddp", "distributed_type")
+        config.default("engine", "ddp", "unless another config names an engine", "distributed_type")
         return
     config.word("distributed_type", _KINDS)
     if kind == "deepspeed" or (not kind and config.is_on("deepspeed_config")):
@@ -67,4 +67,5 @@ ACCELERATE = Framework(
     frozenset({"compute_environment", "distributed_type", "mixed_precision", "num_processes", "deepspeed_config"}),
     _read,
     _write,
+    cast_to_compute_dtype,
 )

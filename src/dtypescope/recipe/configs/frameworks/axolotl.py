@@ -123,7 +123,7 @@ def _read_checkpointing(config: Reading) -> None:
     elif partial:
         config.set("checkpointing", "non-reentrant", key, f"axolotl's default with {partial}")
     else:
-        config.set("checkpointing", "reentrant", key, "reentrant is axolotl's default before @VERSION@")
+        config.set("checkpointing", "reentrant", key, "reentrant is axolotl's default before 0.21")
 
 
 def _write(setting: str, wanted: Recipe, present: Mapping[str, Value]) -> Edits:

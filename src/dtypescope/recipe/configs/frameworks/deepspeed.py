@@ -30,6 +30,11 @@ def read_stage(config: Reading, key: str) -> int | None:
     return stage
 
 
+def cast_to_compute_dtype(config: Reading, settled: Mapping[str, object]) -> None:
+    if str(settled.get("engine")).startswith("zero") and settled.get("amp") in ("fp16", "bf16"):
+        config.impose("load_dtype", settled["amp"], "DeepSpeed casts the model to it, and keeps fp32 master weights")
+
+
 def _read(config: Reading) -> None:
     stage = read_stage(config, _STAGE)
     config.default("engine", "zero1", "DeepSpeed with no ZeRO stage, which has the same dtypes as stage 1")
@@ -72,7 +77,6 @@ def _read_precision(config: Reading) -> None:
         )
     if chosen:
         config.set("amp", chosen[0], keys[chosen[0]])
-        config.default("load_dtype", chosen[0], "DeepSpeed casts the model, and keeps fp32 copies", keys[chosen[0]])
     elif automatic:
         config.default("amp", "off", "the Trainer's arguments decide, so add them if they turn it on", automatic[0])
     else:
@@ -104,4 +108,5 @@ DEEPSPEED = Framework(
     ),
     _read,
     _write,
+    cast_to_compute_dtype,
 )

@@ -82,6 +82,17 @@ def _read_checkpointing(config: Reading) -> None:
         )
 
 
+def _adjust(config: Reading, settled: Mapping[str, object]) -> None:
+    if settled.get("engine") == "fsdp2" and settled["checkpointing"] == "reentrant":
+        config.impose("checkpointing", "non-reentrant", "LLaMA-Factory insists on it under FSDP2")
+    if settled.get("engine") != "zero3":
+        return
+    if config.flag("pure_bf16"):
+        config.conflicts.append(f"{config.place('pure_bf16')}: LLaMA-Factory refuses pure_bf16 with ZeRO-3.")
+    elif "quantization" not in settled:
+        config.impose("upcast_trainable", False, "LLaMA-Factory leaves the fp32 copies to ZeRO-3")
+
+
 def _write(setting: str, wanted: Recipe, present: Mapping[str, Value]) -> Edits:
     if setting == "amp":
         return trainer.write_amp(wanted, present)
@@ -110,4 +121,5 @@ LLAMAFACTORY = Framework(
     ),
     _read,
     _write,
+    _adjust,
 )
