@@ -1,0 +1,113 @@
+"""`RoundingExplorer`: type a number, and see what fp32, bf16 and fp16 make of it."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+import ipywidgets as w
+from markupsafe import Markup
+
+from dtypescope.data.dtypes import LIMITS
+from dtypescope.lab import kit
+from dtypescope.render.markup import el
+from dtypescope.render.parts import chip, flagged
+
+_EXPONENT_BITS = {"fp32": 8, "bf16": 8, "fp16": 5}
+_EXAMPLES = {
+    "0.1": ("0.1", "0"),
+    "A large activation": ("70000", "0"),
+    "Adam's eps": ("1e-8", "0"),
+    "A small gradient": ("3e-7", "0"),
+    "A small update": ("1", "0.001"),
+    "Token 257": ("257", "0"),
+}
+
+
+class RoundingExplorer(w.VBox):  # type: ignore[misc]
+    """Shows how a number is stored in each dtype, and whether adding a second one changes it."""
+
+    def __init__(self) -> None:
+        self._number = w.Text("0.1", description="Number", layout={"width": "190px"})
+        self._addend = w.Text("0", description="Then add", layout={"width": "190px"})
+        self._table = w.HTML()
+        examples = [kit.button(label, self._show_example) for label in _EXAMPLES]
+        controls = kit.row(self._number, self._addend, kit.row(*examples, tight=True))
+        super().__init__([kit.style(), controls, self._table])
+        kit.classed(self, "lab")
+        for box in (self._number, self._addend):
+            box.observe(self._refresh, "value")
+        self._refresh()
+
+    def __repr__(self) -> str:
+        return "RoundingExplorer()"
+
+    def _show_example(self, button: kit.Widget) -> None:
+        self._number.value, self._addend.value = _EXAMPLES[button.description]
+
+    def _refresh(self, _: object = None) -> None:
+        try:
+            number, addend = float(self._number.value), float(self._addend.value.strip() or 0)
+        except ValueError:
+            number = addend = math.nan
+        if math.isfinite(number) and math.isfinite(addend):
+            kit.write(self._table, _table(number, addend))
+        else:
+            kit.write(self._table, el("div.para", flagged("info"), " Type finite numbers, such as 0.1 or 3e-7."))
+
+
+def rounded(number: float, dtype: str) -> float:
+    """The nearest value of this dtype, ties going to the even one, as the hardware rounds."""
+    largest = LIMITS[dtype].largest
+    step = _gap(number, dtype)
+    size = round(abs(number) / step) * step if abs(number) < 2 * largest else math.inf
+    return math.copysign(size if size <= largest else math.inf, number)
+
+
+def bits(stored: float, dtype: str) -> str:
+    """The sign, exponent and fraction of a value that this dtype can hold, with spaces between them."""
+    packed = struct.pack(">e" if dtype == "fp16" else ">f", stored)
+    digits = "".join(f"{byte:08b}" for byte in packed[: 4 if dtype == "fp32" else 2])  # bf16 is fp32's first half
+    split = 1 + _EXPONENT_BITS[dtype]
+    return f"{digits[0]} {digits[1:split]} {digits[split:]}"
+
+
+def _gap(number: float, dtype: str) -> float:
+    limits = LIMITS[dtype]
+    return math.ldexp(limits.eps, math.frexp(max(abs(number), limits.smallest_normal))[1] - 1)
+
+
+def _table(number: float, addend: float) -> Markup:
+    titles = ["", "Sign, exponent, fraction", "Stored as", "Gap to the next", "What happened"]
+    rows = [_row(number, addend, dtype) for dtype in _EXPONENT_BITS]
+    head = el("tr", (el("th", title) for title in (*titles, *(["After adding"] if addend else []))))
+    return el("div.scroll", el("table.table", el("thead", head), el("tbody", rows)))
+
+
+def _row(number: float, addend: float, dtype: str) -> Markup:
+    stored = rounded(number, dtype)
+    gap = f"{_gap(stored, dtype):.3g}" if math.isfinite(stored) else "–"
+    figures = (el("td.mono", text) for text in (bits(stored, dtype), f"{stored:.9g}", gap))
+    after = el("td", _sum(stored, addend, dtype)) if addend else None
+    return el("tr", el("td", chip(dtype)), figures, el("td", _fate(number, stored, dtype)), after)
+
+
+def _fate(number: float, stored: float, dtype: str) -> tuple[Markup, str]:
+    limits = LIMITS[dtype]
+    if math.isinf(stored):
+        return flagged("error"), f" overflow: the largest is {limits.largest:.5g}"
+    if stored == number:
+        return flagged("ok"), " exact"
+    if stored == 0:
+        return flagged("error"), f" underflow: the smallest is {limits.smallest:.2g}"
+    error = f"off by {abs(stored / number - 1) * 100:.2g}%"
+    if abs(stored) < limits.smallest_normal:
+        return flagged("warning"), f" subnormal, {error}"
+    return flagged("ok"), f" {error}"
+
+
+def _sum(stored: float, addend: float, dtype: str) -> tuple[Markup, str]:
+    total = rounded(stored + addend, dtype)
+    if math.isinf(total):
+        return flagged("error"), f" {total}"
+    return (flagged("error"), " unchanged") if total == stored else (flagged("ok"), f" {total:.9g}")
