@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from dtypescope.recipe import Recipe
 from dtypescope.result import Trace
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 
 class Bench:
+    # Re-running a cell leaves its old Lab alive, so only the Lab that was used last keeps a model's weights.
+    _holder: ClassVar[Callable[[], Bench | None]] = staticmethod(lambda: None)
+
     def __init__(self, progress: Callable[[str], None]) -> None:
         self.progress = progress
         self.trace: Trace | None = None
@@ -24,6 +28,10 @@ class Bench:
         self._choices: tuple[object, tuple[str, ...]] = (None, ())
 
     def session(self) -> Session:
+        if (holder := Bench._holder()) is not self:
+            Bench._holder = weakref.ref(self)
+            if holder is not None:
+                holder.close()
         if self._session is None:
             if "transformers" not in sys.modules:
                 self.progress("Importing PyTorch and transformers")

@@ -10,7 +10,7 @@ import ipywidgets as w
 from dtypescope.errors import RecipeError
 from dtypescope.lab import kit
 from dtypescope.lab.kit import Widget
-from dtypescope.recipe import CARDS, CHOICES, Recipe
+from dtypescope.recipe import CARDS, CHOICES, CustomModel, Recipe
 from dtypescope.render.markup import el
 from dtypescope.render.words import size
 
@@ -24,7 +24,7 @@ _SUGGESTIONS = (
     "google/flan-t5-small",
 )
 _HARDWARE = [
-    ("auto", "auto"),
+    ("This machine", "auto"),
     ("CPU, its own rules", "cpu"),
     *((f"{name} · {size(card.memory_bytes)}", name) for name, card in CARDS.items()),
 ]
@@ -63,7 +63,7 @@ def _number(label: str, kind: type[int | float]) -> Field:
 
 
 def _fields() -> dict[str, Field]:
-    model = w.Combobox(description="Model", options=_SUGGESTIONS, continuous_update=False, layout={"width": "290px"})
+    model = w.Combobox(description="Model", options=_SUGGESTIONS, continuous_update=False, layout={"width": "280px"})
     targets = w.Text(description="LoRA targets", placeholder="peft's choice", continuous_update=False)
     text = w.Textarea(description="Text", placeholder="Built-in; or one example a line", continuous_update=False)
     text.layout.width = "100%"
@@ -89,6 +89,7 @@ def _fields() -> dict[str, Field]:
         "lora_rank": _number("LoRA rank", int),
         "lora_targets": Field(targets, ", ".join, lambda typed: typed.replace(",", " ").split()),
         "upcast_adapters": _tick("fp32 adapters"),
+        "keep_tied": _tick("Keep embeddings tied"),
         "engine": _menu("engine", "Engine"),
         "ranks": _number("Ranks", int),
         "zero_quantized": _menu("zero_quantized", "ZeRO++ quantises"),
@@ -108,6 +109,7 @@ class Controls:
         self._saved: dict[str, Widget] = {}
         self._saved_label = w.HTML()
         self._saved_box = kit.row()
+        self._own_models: dict[str, CustomModel] = {}
         for field in self.fields.values():
             field.widget.observe(self._changed, "value")
         self.precision = self.row("load_dtype", "amp", "checkpointing")
@@ -126,6 +128,9 @@ class Controls:
         self.recipe = recipe
         self._showing = True
         try:
+            if isinstance(recipe.model, CustomModel):  # its name leads back to it after another model
+                self._own_models[str(recipe.model)] = recipe.model
+                self.fields["model"].widget.options = (*self._own_models, *_SUGGESTIONS)
             for setting, field in self.fields.items():
                 field.widget.value = field.show(getattr(recipe, setting))
             self.offer_modules(self._choices)
@@ -141,6 +146,8 @@ class Controls:
             for setting, field in self.fields.items()
             if field.widget.value != field.show(getattr(self.recipe, setting))
         }
+        if own := self._own_models.get(str(changes.get("model"))):
+            changes["model"] = own
         ticked = [name for name, tick in self._saved.items() if tick.value]
         if set(ticked) != set(self.recipe.modules_to_save):
             changes["modules_to_save"] = ticked
@@ -159,7 +166,7 @@ class Controls:
             for tick in self._saved.values():
                 tick.observe(self._changed, "value")
             kit.refill(self._saved_box, self._saved.values())
-        hint = None if names else el("span.muted", ": load the model to list them")
+        hint = None if names else el("span.muted", ": press Load to list them")
         kit.write(self._saved_label, el("span.mono", "modules_to_save"), hint)
         self._disable_idle()
 
@@ -168,7 +175,8 @@ class Controls:
             self._on_change()
 
     def _disable_idle(self) -> None:
-        for widget in (*self.row_of("lora_rank", "lora_targets", "upcast_adapters"), *self._saved.values()):
+        lora_only = self.row_of("lora_rank", "lora_targets", "upcast_adapters", "keep_tied")
+        for widget in (*lora_only, *self._saved.values()):
             widget.disabled = not self.recipe.lora
         self.fields["ranks"].widget.disabled = self.recipe.engine == "off"
         self.fields["zero_quantized"].widget.disabled = self.recipe.engine != "zero3"
@@ -178,7 +186,7 @@ _MORE = (
     ("quantization", "task", "miniature", "trust_remote_code"),
     ("optimizer", "lr", "max_grad_norm"),
     ("steps", "batch_size", "seq_len", "seed"),
-    ("lora_rank", "lora_targets", "upcast_adapters"),
+    ("lora_rank", "lora_targets", "upcast_adapters", "keep_tied"),
     ("engine", "ranks", "zero_quantized"),
     ("text",),
 )

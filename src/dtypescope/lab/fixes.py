@@ -14,14 +14,16 @@ from dtypescope.lab.importer import Importer
 from dtypescope.lab.status import Status
 from dtypescope.recipe import Recipe
 from dtypescope.render.markup import Child, el
-from dtypescope.render.memory import fit
+from dtypescope.render.memory import meter_html
 from dtypescope.render.origin import change_words
-from dtypescope.render.parts import aside, disclosure, flagged, heading, table
+from dtypescope.render.parts import aside, disclosure, flagged, heading, table, with_code
 from dtypescope.render.triage import diff_html
 from dtypescope.result import Trace
 
 if TYPE_CHECKING:
     from dtypescope.runner import Attempt
+
+_NO_FIX = "No change of settings that was tried ran healthy. Follow the advice above by hand."
 
 
 class Fixes:
@@ -65,17 +67,17 @@ class Fixes:
     def _rows(self) -> list[kit.Widget]:
         proven = [attempt for attempt in self._attempts if not attempt.rejected]
         rejected = [attempt for attempt in self._attempts if attempt.rejected]
-        title = "Fixes that ran healthy" if proven else "No nearby recipe ran healthy. Follow the advice above by hand."
-        rows = [kit.panel(heading(title))]
+        rows = [kit.panel(heading("Fixes that ran healthy" if proven else _NO_FIX))]
         for attempt in proven:
             applied = attempt.trace is self._bench.trace
             use = kit.button("Applied" if applied else "Apply", self._status.guard(partial(self._apply, attempt)))
             use.disabled = applied
-            summary = el("div.para", flagged("ok"), " ", el("b.mono", self._changes(attempt)), " ", _memory(attempt))
+            title = el("div.para", flagged("ok"), " ", el("b.mono", self._changes(attempt)))
+            summary = [title, el("div.para", "Peak memory: ", _memory(attempt)) if attempt.memory else None]
             rows.append(kit.classed(w.HBox([use, kit.panel(summary, self._diff(attempt))]), "item"))
         if rejected:
-            tried = ([el("span.mono", self._changes(a)), _memory(a), a.rejected] for a in rejected)
-            found = table(("change", "", "why not"), tried)
+            tried = ([el("span.mono", self._changes(a)), _memory(a), with_code(a.rejected or "")] for a in rejected)
+            found = table(("change", "peak memory", "why not"), tried)
             rows.append(kit.panel(disclosure(f"{len(rejected)} tried and rejected", found, opened=len(rejected) < 7)))
         return rows
 
@@ -98,6 +100,8 @@ class Fixes:
 def _memory(attempt: Attempt) -> Child:
     if attempt.trace is None or attempt.memory is None:
         return None
-    how = "full-size peak, estimated: " if attempt.trace.full_size_memory else "measured peak: "
-    tone, words = fit(attempt.memory, attempt.trace.environment.card)
-    return el("span.error-ink" if tone == "error" else "span.muted", how, words)
+    trace = attempt.trace
+    how = "full size, estimated" if trace.full_size_memory else "measured"
+    # A miniature's own few kilobytes say nothing about fitting on a card.
+    card = trace.environment.card if trace.full_size_memory or not trace.environment.miniature else None
+    return [meter_html(attempt.memory, card), el("span.muted", f" ({how})")]

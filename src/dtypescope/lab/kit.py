@@ -9,41 +9,54 @@ import ipywidgets as w
 from markupsafe import Markup
 
 from dtypescope.render.markup import Child, el
-from dtypescope.render.theme import GREY, SANS, TONES, themed, tint
+from dtypescope.render.theme import GREY, MONO, SANS, TONES, themed, tint
 
 Widget = Any  # ipywidgets has no type information
 _ACCENT = "#1a6fb5"
 _RULE = tint(GREY, 0.35)
 _STYLE = f"""
-&{{max-width:1090px;overflow:visible;font-family:{SANS}}}
+&{{max-width:1090px;overflow:visible;font-family:{SANS};--jp-widgets-font-size:13px}}
 & .widget-box{{overflow:visible}}
 & .widget-html,& .widget-html-content{{min-width:0;max-width:100%;margin:0;line-height:normal}}
-& .ds-controls{{flex-flow:row wrap;align-items:center;gap:4px 14px;margin:2px 0}}
+& .ds-controls{{flex-flow:row wrap;align-items:center;gap:4px 16px;margin:2px 0}}
 & .ds-tight{{gap:4px 2px;margin:0}}
-& .widget-label,& .widget-checkbox .widget-label-basic{{width:auto;font-size:13px}}
+& .widget-label,& .widget-checkbox .widget-label-basic{{width:auto;flex:none;font-size:13px}}
 & .widget-checkbox{{width:auto}}
+& .widget-checkbox label{{display:flex;align-items:center}}
+& .widget-checkbox input{{margin:0 5px 0 0;accent-color:{_ACCENT}}}
+& input[type=text],& select,& textarea{{border-radius:4px;font-family:inherit}}
 & .widget-button,& .widget-toggle-button,& .widget-upload{{width:auto;padding:0 11px;border-radius:4px;
-background:{tint(GREY, 0.16)};box-shadow:none}}
+font-family:inherit;background:{tint(GREY, 0.17)};box-shadow:none}}
+& .widget-toggle-buttons{{display:flex;flex-direction:row;align-items:center;height:auto}}
 & .widget-toggle-buttons>div{{display:flex;flex-wrap:wrap;gap:1px}}
-& .widget-toggle-buttons .widget-toggle-button{{margin:0}}
+& .widget-toggle-buttons .widget-toggle-button{{margin:0;border-radius:0}}
+& .widget-toggle-buttons .widget-toggle-button:first-child{{border-radius:4px 0 0 4px}}
+& .widget-toggle-buttons .widget-toggle-button:last-child{{border-radius:0 4px 4px 0}}
 & .jupyter-button i{{display:none}}
 & .widget-toggle-button.mod-active,& .widget-button.mod-primary{{background:{_ACCENT};color:#fff;box-shadow:none}}
-& .jupyter-button:focus-visible,& input:focus-visible{{outline:2px solid {TONES["info"]}!important;outline-offset:1px}}
+& .jupyter-button:focus:enabled{{outline:none;box-shadow:none}}
+& .jupyter-button:focus-visible:enabled,& input:focus-visible{{outline:2px solid {TONES["info"]};outline-offset:1px;
+position:relative}}
 & .jupyter-button:hover:enabled{{box-shadow:none;filter:brightness(1.12)}}
 & .ds-drawer{{padding:6px 10px;margin:4px 0;border:1px solid {_RULE};border-radius:6px}}
-& .ds-result{{margin-top:4px;padding-top:6px;border-top:1px solid {_RULE}}}
-& .ds-tabs{{margin:8px 0 4px;border-bottom:1px solid {_RULE}}}
-& .ds-tabs .widget-toggle-button{{background:none;border-radius:4px 4px 0 0;height:32px}}
-& .ds-tabs .widget-toggle-button.mod-active{{color:inherit;font-weight:600;background:{tint(TONES["info"], 0.14)};
-box-shadow:inset 0 -3px {TONES["info"]}}}
-& .ds-tabs .widget-toggle-button{{color:var(--jp-ui-font-color1,inherit)!important}}
+& .ds-result{{margin-top:4px;padding-top:8px;border-top:1px solid {_RULE}}}
+& .ds-tabs{{margin:6px 0 4px;border-bottom:1px solid {_RULE}}}
+& .ds-tabs.ds-tabs .widget-toggle-button{{background:none;border-radius:4px 4px 0 0;height:32px;
+color:var(--jp-ui-font-color1,var(--colab-primary-text-color,inherit))}}
+& .ds-tabs.ds-tabs .widget-toggle-button.mod-active{{font-weight:600;background:{tint(TONES["info"], 0.14)};
+border-bottom:3px solid {TONES["info"]}}}
 & .ds-item{{gap:8px;align-items:baseline}}
 & .ds-item>.widget-button{{flex:none;min-width:72px}}
 & .ds-item>.widget-html{{flex:1}}
-& .ds-stale{{opacity:.5}}
-& .ds-code textarea{{font-family:monospace;font-size:12px}}
+& .ds-stale{{opacity:.55;transition:opacity .2s .3s}}
+& .ds-code textarea{{font-family:{MONO};font-size:12px}}
+& .ds-status{{flex:1 1 160px}}
+& .ds-status [role]{{white-space:nowrap;overflow:hidden;text-overflow:ellipsis}}
+& .ds-busy:before{{content:"";display:inline-block;width:8px;height:8px;margin:0 7px -1px 0;border-radius:50%;
+border:2px solid {_RULE};border-top-color:{TONES["info"]};animation:ds-spin .8s linear infinite}}
+@keyframes ds-spin{{to{{transform:rotate(360deg)}}}}
 """ + "".join(
-    f"& .widget-button.ds-cell-{tone}{{background:{tint(hue, 0.2)};box-shadow:inset 3px 0 {hue};text-align:left}}"
+    f"& .widget-button.ds-cell-{tone}{{background:{tint(hue, 0.18)};border-left:4px solid {hue};text-align:left}}"
     for tone, hue in TONES.items()
 )
 

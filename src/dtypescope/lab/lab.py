@@ -6,7 +6,7 @@ import ipywidgets as w
 
 from dtypescope.errors import RecipeError
 from dtypescope.incidents import PRESETS
-from dtypescope.lab import kit
+from dtypescope.lab import kernel, kit
 from dtypescope.lab.bench import Bench
 from dtypescope.lab.controls import Controls
 from dtypescope.lab.fixes import Fixes
@@ -16,8 +16,7 @@ from dtypescope.lab.tabs import Tabs
 from dtypescope.recipe import Recipe
 from dtypescope.render.markup import el
 from dtypescope.render.origin import change_words
-from dtypescope.render.parts import flagged
-from dtypescope.render.views import summary_html
+from dtypescope.render.views import context_html, summary_html
 from dtypescope.render.words import clipped
 from dtypescope.result import Trace
 
@@ -27,10 +26,10 @@ _INVITATION = "Choose the settings, pick a preset or paste a config. Each run ta
 class Lab(w.VBox):  # type: ignore[misc]
     """Toggle settings, take one real training step, and see what it did to dtypes and gradients.
 
-    It displays itself as a cell's value. Nothing is loaded until the first run.
+    In a notebook it appears at once, unless `show` is False. Nothing is loaded until the first run.
     """
 
-    def __init__(self, recipe: Recipe | None = None) -> None:
+    def __init__(self, recipe: Recipe | None = None, *, show: bool = True) -> None:
         recipe = Recipe() if recipe is None else _checked(recipe)
         super().__init__()
         self._status = status = Status(self._start)
@@ -39,28 +38,32 @@ class Lab(w.VBox):  # type: ignore[misc]
         self._importer = Importer(status, controls, self._adopt)
         self._fixes = Fixes(status, self._bench, self._importer, self._open)
         self._tabs = Tabs(status, self._bench, controls, self._open)
-        self._summary, self._stale = w.HTML(), w.HTML()
+        self._summary, self._context = w.HTML(), w.HTML()
         self._live = w.Checkbox(True, description="Run on change", indent=False)
-        self._presets = w.Dropdown(options=[("Presets…", ""), *((t, t) for t in PRESETS)], layout={"width": "130px"})
+        titles = [("none", ""), *((title, title) for title in PRESETS)]
+        self._presets = w.Dropdown(options=titles, description="Presets", layout={"width": "auto"})
         self._presets.observe(status.guard(self._preset), "value")
         model, hardware = controls.row_of("model", "hardware")
         load = kit.button("Load", status.guard(self._load), tooltip="Read the model, and list its modules")
         drawers = [_opener("More", controls.more), _opener("Config or log", self._importer.widget)]
         run = kit.button("Run step", status.guard(self._run), primary=True)
-        self._result = w.VBox([self._summary, self._fixes.widget, self._tabs.widget])
+        self._result = w.VBox([self._summary, self._fixes.widget, self._context, self._tabs.widget])
         self.children = [
             kit.style(),
             kit.row(kit.row(model, load, tight=True), hardware, self._presets),
             controls.precision,
             controls.adapters,
-            kit.row(kit.row(*drawers, tight=True), kit.row(run, self._live, tight=True), status.progress_line),
+            kit.row(kit.row(*drawers, tight=True), kit.row(run, self._live, tight=True), status.line),
             controls.more,
             self._importer.widget,
-            kit.classed(w.VBox([status.widget, self._stale, self._result]), "result"),
+            kit.classed(w.VBox([status.widget, self._result]), "result"),
         ]
         kit.classed(self, "lab")
         kit.write(self._summary, el("div.para.muted", _INVITATION))
         self._importer.refresh()
+        self._shown_in: int | None = None
+        if show and kernel.current_cell() is not None:
+            self._ipython_display_()
 
     @property
     def recipe(self) -> Recipe:
@@ -70,6 +73,7 @@ class Lab(w.VBox):  # type: ignore[misc]
     @recipe.setter
     def recipe(self, recipe: Recipe) -> None:
         self._controls.show(_checked(recipe))
+        self._presets.value = ""
         self._note_staleness()
 
     @property
@@ -95,6 +99,13 @@ class Lab(w.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"Lab({self.recipe!r})"
 
+    def _ipython_display_(self) -> None:
+        """Once per cell, so that a Lab that is also its cell's value doesn't appear twice."""
+        cell = kernel.current_cell()
+        if cell is None or cell != self._shown_in:
+            self._shown_in = cell
+            kernel.display_widget(self)
+
     def _run(self) -> Trace:
         recipe = self._controls.read()
         self._note_staleness()
@@ -104,6 +115,7 @@ class Lab(w.VBox):  # type: ignore[misc]
         return trace
 
     def _changed(self) -> None:
+        self._presets.value = ""
         self._controls.read()
         self._note_staleness()
         if self._live.value and self.recipe != self._bench.recipe:
@@ -115,9 +127,9 @@ class Lab(w.VBox):  # type: ignore[misc]
 
     def _preset(self) -> None:
         if title := self._presets.value:
-            self._presets.value = ""
             self._status.progress(f"Preparing “{title}”")
-            self._start(PRESETS[title]())
+            self._controls.show(PRESETS[title]())
+            self._run()
 
     def _adopt(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -129,13 +141,14 @@ class Lab(w.VBox):  # type: ignore[misc]
 
     def _open(self, recipe: Recipe, trace: Trace) -> None:
         """Shows a run that has already been made."""
-        self._controls.show(recipe)
+        self.recipe = recipe
         self._show(recipe, trace)
 
     def _show(self, recipe: Recipe, trace: Trace) -> None:
         self._status.progress("Drawing")
         self._bench.remember(recipe, trace)
         kit.write(self._summary, summary_html(trace, trace.findings))
+        kit.write(self._context, context_html(trace))
         self._fixes.refresh()
         self._tabs.refresh()
         self._note_staleness()
@@ -143,8 +156,7 @@ class Lab(w.VBox):  # type: ignore[misc]
     def _note_staleness(self) -> None:
         shown = self._bench.recipe
         changes = change_words(shown, self.recipe) if shown else ""
-        words = f" This result is from earlier settings. Not run yet: {clipped(changes, 160)}"
-        kit.write(self._stale, changes and el("div.para", flagged("info"), words))
+        self._status.remind(changes and f"Not run yet: {clipped(changes, 160)}")
         (self._result.add_class if changes else self._result.remove_class)("ds-stale")
         self._importer.refresh()
 

@@ -2,69 +2,76 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import ipywidgets as w
 
-from dtypescope.errors import DtypescopeError
-from dtypescope.lab import kit
+from dtypescope.errors import ConfigError, DtypescopeError, LoadError
+from dtypescope.lab import kernel, kit
 from dtypescope.recipe import Recipe
 from dtypescope.render.markup import el
-from dtypescope.render.parts import card
+from dtypescope.render.parts import card, flagged, with_code
 from dtypescope.render.words import clipped
 
-# Emulation is process-wide, and newer kernels run widgets' callbacks on a thread beside the cells.
-_ONE_AT_A_TIME = threading.RLock()
+_TITLES = {ConfigError: "That can't be read", LoadError: "That can't run here", DtypescopeError: "Check the settings"}
 
 
 class Status:
+    """`line` says what is going on, and `widget` what went wrong."""
+
     def __init__(self, take_offer: Callable[[Recipe], object]) -> None:
-        self.progress_line = w.HTML(layout={"flex": "1 1 120px"})
+        self.line = kit.classed(w.HTML(), "status")
         self._notice = w.HTML()
         self._offered: Recipe | None = None
         self._offer = kit.button("", self.guard(lambda: self._offered and take_offer(self._offered)), primary=True)
-        self.widget = w.VBox([self._notice, kit.row(self._offer, tight=True)])
+        self._offer_row = kit.row(self._offer, tight=True)
+        self.widget = w.VBox([self._notice, self._offer_row])
+        self._reminder = ""
         self._depth = 0
         self._clear()
 
     def progress(self, words: str) -> None:
-        kit.write(self.progress_line, words and el("span.muted", f"⏳ {words}", role="status"))
+        kit.write(self.line, el("div.busy", words, role="status"))
+
+    def remind(self, words: str) -> None:
+        """Sets what the line says while nothing is running."""
+        self._reminder = words
+        if not self._depth:
+            kit.write(self.line, words and el("div", flagged("info"), " ", words, role="status"))
 
     def guard(self, action: Callable[[], object], *, clears: bool = True) -> Callable[..., None]:
         """`action` as a widget's callback."""
 
-        def callback(*_: object) -> None:
+        def reported() -> None:
             with self.reporting(clears=clears):
                 action()
 
-        return callback
+        return lambda *_: kernel.as_a_cell(reported)
 
     @contextmanager
     def reporting(self, *, clears: bool = True) -> Iterator[None]:
         """Shows whatever the block raises, in place of raising it."""
-        with _ONE_AT_A_TIME:
-            self._depth += 1
-            try:
-                if clears and self._depth == 1:
-                    self._clear()
-                yield
-            except (Exception, KeyboardInterrupt, SystemExit) as error:
-                self._report(error)
-            finally:
-                self._depth -= 1
-                self.progress("")
+        self._depth += 1
+        try:
+            if clears and self._depth == 1:
+                self._clear()
+            yield
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            self._report(error)
+        finally:
+            self._depth -= 1
+            self.remind(self._reminder)
 
     def _clear(self) -> None:
         kit.write(self._notice)
-        kit.reveal(self._offer, False)
+        kit.reveal(self._offer_row, False)
 
     def _report(self, error: BaseException) -> None:
         tone, title, remedy = _explain(error)
-        kit.write(self._notice, el("div", card(tone, title, el("div.para", remedy)), role="alert"))
+        kit.write(self._notice, el("div", card(tone, title, el("div.para", with_code(remedy))), role="alert"))
         offer = getattr(error, "offer", None)
-        kit.reveal(self._offer, isinstance(offer, Recipe))
+        kit.reveal(self._offer_row, isinstance(offer, Recipe))
         if isinstance(offer, Recipe):
             self._offered = offer
             self._offer.description = "Run it as a miniature" if offer.miniature else f"Run {offer.model} instead"
@@ -73,8 +80,9 @@ class Status:
 def _explain(error: BaseException) -> tuple[str, str, str]:
     if isinstance(error, KeyboardInterrupt):
         return "info", "Interrupted", "Nothing was lost. Press Run step to start again."
-    if isinstance(error, DtypescopeError):
-        return "warning", "That couldn't be done", str(error)
+    for kind, title in _TITLES.items():
+        if isinstance(error, kind):
+            return "warning", title, str(error)
     if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
         return "warning", "Out of memory", "Lower the batch size or the length, or tick Miniature under More."
     return "error", f"Unexpected {type(error).__name__}", f"{clipped(str(error), 600)}\nChange a setting or run again."

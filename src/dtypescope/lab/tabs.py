@@ -82,9 +82,10 @@ class Tabs:
         if baseline is None and measured is None:
             return aside("Pin this run, or change a setting: the two runs will be compared here.")
         roles = f"A is {self._against.value}, and B is this one." if baseline else "A and B are both this run."
-        return join(
-            [aside(roles), comparison_html(measured or compare(baseline or trace, trace, gradient_errors=False))]
-        )
+        if measured is None and baseline is not None:
+            cheap = all(run.environment.miniature and run.engine is None for run in (baseline, trace))
+            self._measured = measured = compare(baseline, trace, gradient_errors=cheap)
+        return join([aside(roles), measured and comparison_html(measured)])
 
     def _pin(self) -> None:
         self._bench.pinned = self._bench.trace

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dtypescope.render.theme import colour
+from dtypescope.render.theme import CHIP_OPACITY, colour
 
 INK = "currentColor"
 Point = tuple[float, float]
@@ -75,6 +75,6 @@ class Drawing:
     def chip(self, x: float, y: float, dtype: str) -> float:
         """Adds a dtype's name in its colour, and returns where it ends."""
         width = len(dtype) * 11 * MONO_WIDTH + 8
-        self.add(Box(x, y - 8, width, 16, colour(dtype), 0.22, outline=True))
+        self.add(Box(x, y - 8, width, 16, colour(dtype), CHIP_OPACITY))
         self.code(x + 4, y, dtype)
         return x + width

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dtypescope.data import Facts, GradState, Param
 from dtypescope.render.drawing import Box, Dot, Drawing, Shape, Text
 from dtypescope.render.theme import GREY, TONES
-from dtypescope.render.words import short_name, spans, tail
+from dtypescope.render.words import elided, short_name, spans, tail
 
 # The worst first. Each has a form of its own, so that colour is never the only sign.
 STATE_WORDS: dict[GradState, str] = {
@@ -23,7 +23,7 @@ STATE_WORDS: dict[GradState, str] = {
     "frozen": "frozen",
 }
 MOST_ROLES = 48
-_WIDTH, _LABELS, _CELLS, _ROW = 720, 262, 350, 18
+_WIDTH, _LABELS, _CELLS, _ROW = 760, 288, 366, 18
 _FLOWING = "#3f9c9a"
 
 
@@ -72,7 +72,7 @@ def map_drawing(facts: Facts) -> Drawing:
             drawing.add(*(Text(column[n] + step / 2 - 1, y + 17, str(n), GREY, 10, "middle") for n in ticks))
             y += 26
         for role, row in _worst_roles(roles):
-            drawing.code(2, y + 8, tail(role.lstrip(".") or "(itself)", 38))
+            drawing.code(2, y + 8, elided(role.lstrip(".") or "(itself)", 42))
             x: float = _LABELS
             for dtype in sorted({p.quantization or p.dtype for params in row.values() for p in params})[:2]:
                 x = drawing.chip(x, y + 8, dtype) + 3

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -13,17 +13,18 @@ from dtypescope import diagnose
 from dtypescope.data import Facts, Finding, GradState, Param
 from dtypescope.render.gradient_map import STATE_WORDS, places
 from dtypescope.render.markup import Child, el, join
-from dtypescope.render.parts import aside, chip, chips, flagged
+from dtypescope.render.parts import aside, chip, chips, flagged, with_code
 from dtypescope.render.theme import stylesheet
 from dtypescope.render.words import number, share, short_name
 
 MOST_ENTRIES = 150
 _TONES = {"nonfinite": "error", "missing": "error", "ok": "ok"}
 _STYLE = stylesheet("""
-& .table .why{padding-top:0;font-size:11.5px;opacity:.8;padding-left:14px}
+& .params td.why{padding:0 0 3px 14px}
 & .table tr:has(+tr .why) td{border-bottom:0}
 & .params td{white-space:nowrap}
 & .params td:first-child{white-space:normal;overflow-wrap:anywhere;min-width:200px}
+& .params td.reason,& .params td.why{white-space:normal;min-width:170px;opacity:.8}
 & .params .mono{font-size:11px}
 """)
 
@@ -87,31 +88,27 @@ def table_html(found: Sequence[Entry]) -> Markup:
     if not found:
         return aside("No parameter matches.")
     shown = found[:MOST_ENTRIES]
-    engine = any(entry.engine for entry in shown)
-    headers = ["parameter", "dtype", "gradient", "norm", "changed", "optimizer"]
-    rows = [el("tr", (el("th", header) for header in headers))]
-    for entry, following in zip(shown, [*shown[1:], None], strict=True):
-        rows.append(el("tr", (el("td", cell) for cell in _cells(entry))))
-        # One reason serves a run of rows.
-        repeated = following is not None and following.why == entry.why and not engine
-        notes = [f"In the engine: {entry.engine}." if entry.engine else "", "" if repeated else entry.why]
-        if any(notes):
-            rows.append(
-                el("tr", el("td.why", "↳ ", " ".join(filter(None, notes)), colspan=6, style="white-space:normal"))
-            )
+    headers = ["parameter", "dtype", "gradient", "optimizer", "norm", "changed"]
+    rows = [el("tr", (el("th", header) for header in headers)), *(row for entry in shown for row in _rows(entry))]
     more = aside(f"{len(found) - len(shown):,} more rows are left out.") if len(found) > len(shown) else None
     legend = aside("“changed” is the share of a tensor's elements that the latest update really changed.")
     return join([_STYLE, el("div.scroll", el("table.table.params", rows)), more, legend])
 
 
-def _cells(entry: Entry) -> list[Child]:
+def _rows(entry: Entry) -> Iterator[Markup]:
+    """An absent gradient's reason takes the place of the figures that it lacks."""
     word = STATE_WORDS[entry.state]
     state = flagged(_TONES[entry.state], word) if entry.state in _TONES else word
-    return [
+    cells: list[Child] = [
         [el("span.mono", entry.name), el("b", " ", flagged("error", "blamed")) if entry.blamed else None],
         chip(entry.dtype),
         [entry.grad_dtype and [chip(entry.grad_dtype), " "], state],
-        entry.norm,
-        entry.changed,
         [entry.optimizer, " ", chips(entry.state_dtypes)],
     ]
+    if entry.norm or entry.changed:
+        figures, below = [el("td", entry.norm), el("td", entry.changed)], entry.why
+    else:
+        figures, below = [el("td.reason", with_code(entry.why), colspan=2)], ""
+    yield el("tr", (el("td", cell) for cell in cells), figures)
+    if notes := [note for note in (entry.engine and f"In the engine: {entry.engine}.", below) if note]:
+        yield el("tr", el("td.why", "↳ ", with_code(" ".join(notes)), colspan=6))

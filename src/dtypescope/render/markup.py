@@ -14,8 +14,8 @@ _VOID = frozenset({"br", "img", "meta"})
 
 def join(children: Iterable[Child], separator: str = "") -> Markup:
     """The children side by side. None is left out, and nested iterables are flattened."""
-    parts = (child if isinstance(child, str) else join(child) for child in children if child is not None)
-    return escape(separator).join(parts)
+    parts = [escape(child) if isinstance(child, str) else join(child) for child in children if child is not None]
+    return Markup(str.join(escape(separator) if separator else "", parts))
 
 
 def el(spec: str, *children: Child, **attributes: object) -> Markup:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from markupsafe import Markup
+
 from dtypescope.data import Facts, Memory
 from dtypescope.recipe import Card
 from dtypescope.render.drawing import INK, Box, Drawing, Line, Text
+from dtypescope.render.markup import el, join
 from dtypescope.render.theme import GREY, TONES, colour
 from dtypescope.render.words import share, size
 
@@ -43,6 +46,15 @@ def fit(memory: Memory, card: Card | None) -> tuple[str, str]:
     if memory.peak_bytes > card.memory_bytes:
         return "error", f"{peak}: more than {capacity}"
     return "ok", f"{peak}: {share(memory.peak_bytes / card.memory_bytes)} of {capacity}"
+
+
+def meter_html(memory: Memory, card: Card | None) -> Markup:
+    """The peak in words, after a small bar of how much of the card it fills."""
+    tone, words = fit(memory, card)
+    if card is None:
+        return el("span.muted", words)
+    filled = el("i", style=f"width:{min(memory.peak_bytes / card.memory_bytes, 1):.0%};background:{TONES[tone]}")
+    return join([el("span.meter", filled), el("span.error-ink" if tone == "error" else "span", words)], " ")
 
 
 def notes(facts: Facts) -> list[str]:

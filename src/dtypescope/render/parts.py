@@ -24,9 +24,10 @@ def flagged(tone: str, text: str = "") -> Markup:
     return el(f"span.{tone}-ink", f"{SYMBOLS[tone]} {text}".rstrip())
 
 
-def card(tone: str, title: str, *body: Child) -> Markup:
+def card(tone: str, title: str, *body: Child, corner: str = "") -> Markup:
     """A titled box in one of the tones of `flagged`."""
-    return el(f"div.card.{tone}", el("div.title", flagged(tone), " ", el("b", title)), *body)
+    label = el("span.corner", corner) if corner else None
+    return el(f"div.card.{tone}", label, el("div.title", flagged(tone), " ", el("b", with_code(title))), *body)
 
 
 def heading(text: str) -> Markup:
@@ -51,6 +52,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Child]]) -> Markup:
     head = el("tr", (el("th", header) for header in headers))
     body = (el("tr", (el("td", cell) for cell in row)) for row in rows)
     return el("div.scroll", el("table.table", head, body))
+
+
+def with_code(text: str) -> Markup:
+    """Sets what stands between backticks in monospace."""
+    pieces = text.split("`") if text.count("`") % 2 == 0 else [text]
+    return join(el("span.mono", piece) if n % 2 else piece for n, piece in enumerate(pieces))
 
 
 def guarded(name: str, draw: Callable[[], Markup]) -> Markup:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from dtypescope.data import Facts, Finding
+from dtypescope.diagnose import reassurances
 from dtypescope.render import gradients, memory, ranks, stages
 from dtypescope.render.flow.layout import lay_out
 from dtypescope.render.flow.text import flow_lines
@@ -33,6 +34,7 @@ def text(facts: Facts, findings: Sequence[Finding]) -> str:
         error_text(facts).splitlines() if facts.error else [],
         _all_clear(facts, findings),
         *(_finding(finding) for finding in findings),
+        _guarded("The list of notes", lambda: _reassurances(facts)),
         _titled("Ranks", lambda: _ranks(facts)),
         _titled("Dtype flow", lambda: flow_lines(flow) if (flow := lay_out(facts, findings)).rows else []),
         _titled("Gradients", lambda: _gradients(facts, findings)),
@@ -122,6 +124,10 @@ def _wrapped(words: str, indent: str = "  ") -> list[str]:
 def _all_clear(facts: Facts, findings: Sequence[Finding]) -> list[str]:
     clear = all_clear(facts, findings)
     return [f"{SYMBOLS['ok']} {clear[0]}", *_wrapped(clear[1])] if clear else []
+
+
+def _reassurances(facts: Facts) -> list[str]:
+    return [line for words in reassurances(facts) for line in _wrapped(f"{SYMBOLS['ok']} {words}", "")]
 
 
 def _finding(finding: Finding) -> list[str]:

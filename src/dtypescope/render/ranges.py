@@ -14,15 +14,12 @@ from dtypescope.render.flow.passes import Pass, choose_pass
 from dtypescope.render.theme import GREY, TONES, colour
 from dtypescope.render.words import number, share, short_name, tail
 
-_WIDTH, _LEFT, _RIGHT, _PLOT = 720, 46, 590, 130
+_WIDTH, _LEFT, _RIGHT, _PLOT = 760, 46, 590, 130
 _COLUMNS = 136  # points in one column are shown by their largest
 _LOW, _HIGH = -32, 24  # powers of two on the axes
 _FLUSH = math.log2(FP16.smallest) - 1  # up to here, fp16 rounds to zero
 SCALES = (0, 4, 8, 12, 16, 20, 24)  # powers of two
-BF16_NOTE = (
-    f"bf16 reaches from {number(LIMITS['bf16'].smallest_normal)} to {number(LIMITS['bf16'].largest)}, far beyond "
-    "these axes, but keeps 8 significant bits to fp16's 11."
-)
+_SPAN = (-46, 40)  # powers of ten on the ruler
 
 
 class Sample(NamedTuple):
@@ -37,7 +34,8 @@ def samples(facts: Facts, shown: Pass) -> tuple[list[Sample], list[Sample]]:
     order = {op: n / max(len(shown.ops) - 1, 1) for n, op in enumerate(shown.ops)}
 
     def sample(at: int, op: Op) -> list[Sample]:
-        name = short_name(facts.module_of(facts.ops[at].call) or "") or op_name(facts.ops[at])
+        module = short_name(f"{facts.module_of(facts.ops[at].call) or ''}.").rstrip(".")
+        name = module or op_name(facts.ops[at])
         return [Sample(order[at], op.peak, op.dtype, name)] if op.peak and op.dtype and is_float(op.dtype) else []
 
     # Results, rather than every op, leave out the masks that are huge on purpose.
@@ -62,13 +60,41 @@ def ranges_drawing(facts: Facts, findings: Sequence[Finding]) -> Drawing:
     forward, backward = samples(facts, shown)
     scale = shown.event.scale if shown.event else None
     scaled = f", with the loss scale of {number(scale)}" if scale and scale != 1 else ""
-    y = _panel(drawing, 0, "Activations: the largest value that leaves each module", forward)
+    y = _ruler(drawing, {"activations": forward, "gradients": backward})
+    y = _panel(drawing, y, "Activations: the largest value that leaves each module", forward)
     y = _panel(drawing, y, f"Gradients: the largest value in backward{scaled}", backward)
     if facts.magnitudes and facts.magnitudes.counts:
         y = _scales(drawing, _histogram(drawing, y, facts.magnitudes), facts.magnitudes)
-    drawing.add(Text(drawing.chip(2, y + 12, "bf16") + 6, y + 12, BF16_NOTE.removeprefix("bf16 ")))
-    drawing.height = y + 26
+    drawing.height = y + 4
     return drawing
+
+
+def _ruler(drawing: Drawing, groups: dict[str, list[Sample]]) -> float:
+    """Each format's whole reach beside this step's, as bf16's is far wider than the other panels."""
+    left = _LEFT + 30
+
+    def x_of(value: float) -> float:
+        low, high = _SPAN
+        return left + (min(max(math.log10(value), low), high) - low) / (high - low) * (_RIGHT - left)
+
+    def bar(y: float, low: float, high: float, hue: str, note: str = "") -> None:
+        drawing.add(Box(left, y - 5, _RIGHT - left, 10, GREY, 0.1))
+        drawing.add(Box(x_of(low), y - 5, max(x_of(high) - x_of(low), 2), 10, hue))
+        drawing.add(Text(_RIGHT + 8, y, f"{number(low)} to {number(high)}{note}", size=10.5))
+
+    drawing.add(Text(2, 12, "What each format can hold, and the peaks of this step", size=12, bold=True))
+    y = 34
+    for dtype in ("fp32", "bf16", "fp16"):
+        limits = LIMITS[dtype]
+        drawing.chip(2, y, dtype)
+        bar(y, limits.smallest, limits.largest, colour(dtype), f", {1 - round(math.log2(limits.eps))} bits")
+        y += 19
+    for name, points in groups.items():
+        if peaks := [point.peak for point in points if math.isfinite(point.peak)]:
+            drawing.add(Text(2, y, name))
+            bar(y, min(peaks), max(peaks), GREY)
+            y += 19
+    return y + 2
 
 
 def _panel(drawing: Drawing, y: float, title: str, points: list[Sample]) -> float:
@@ -96,7 +122,7 @@ def _panel(drawing: Drawing, y: float, title: str, points: list[Sample]) -> floa
         x = drawing.chip(x, y + 12, dtype) + 4
     worst = max(points, key=_size)  # the first, among those that aren't finite
     finite = math.isfinite(worst.peak)
-    said = f"Largest: {number(worst.peak)}, in" if finite else "✖ First not finite in"
+    said = f"Largest: {number(worst.peak)} ({worst.dtype}), in" if finite else "✖ First not finite in"
     drawing.add(Text(2, y + 30, f"{said} {tail(worst.name, 70)}", INK if finite else TONES["error"]))
     drawing.add(Text(_LEFT, bottom + 10, "first module", GREY, 10), Text(_RIGHT, bottom + 10, "loss", GREY, 10, "end"))
     return bottom + 26

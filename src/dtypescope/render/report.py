@@ -12,7 +12,7 @@ from dtypescope.render.origin import subject, versions
 from dtypescope.render.parts import aside
 from dtypescope.render.privacy import shareable
 from dtypescope.render.theme import inlined, themed
-from dtypescope.render.views import VIEWS, summary_html
+from dtypescope.render.views import VIEWS, context_html, summary_html
 from dtypescope.render.words import printable
 
 _PAGE = ":root{color-scheme:light dark}body{max-width:1080px;margin:20px auto;padding:0 16px}"
@@ -29,7 +29,7 @@ def page_html(facts: Facts, findings: Sequence[Finding]) -> str:
         el("title", f"dtypescope: {subject(facts)}"),
         el("style", _PAGE),
     )
-    body = el("body", themed(summary_html(facts, findings), sections, _footer(facts)))
+    body = el("body", themed(summary_html(facts, findings), context_html(facts), sections, _footer(facts)))
     return printable(f"<!doctype html>{el('html', head, body, lang='en')}")
 
 
@@ -40,7 +40,8 @@ def notebook_html(facts: Facts, findings: Sequence[Finding]) -> str:
         _section(view.title, view.html(facts, findings, static=True), opened=name == "flow")
         for name, view in VIEWS.items()
     )
-    return printable(str(themed(inlined(summary_html(facts, findings)), sections, inlined(_footer(facts)))))
+    top = inlined(summary_html(facts, findings) + context_html(facts))
+    return printable(str(themed(top, sections, inlined(_footer(facts)))))
 
 
 def _section(title: str, body: Child, *, opened: bool) -> Markup:

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from dtypescope.data import Event, Facts, Finding
 from dtypescope.data.dtypes import is_float
+from dtypescope.render.flow.passes import scaler_overflowed
 from dtypescope.render.markup import el, join
 from dtypescope.render.parts import chips, flagged
 from dtypescope.render.theme import SYMBOLS
@@ -29,7 +30,7 @@ class Stage(NamedTuple):
 def stages(facts: Facts, findings: Sequence[Finding]) -> list[Stage]:
     """The stages of the latest iteration."""
     events: dict[str, Event] = {event.kind: event for event in _latest_iteration(facts)}
-    ran = _ran(facts, events)
+    ran = _ran(facts, findings, events)
     failed = _stage_of(facts.error.phase) if facts.error else None
     blamed = {
         _stage_of(facts.ops[finding.op].phase): finding.severity
@@ -66,7 +67,7 @@ def _distinct(dtypes: Iterable[str | None]) -> tuple[str, ...]:
     return tuple(sorted({dtype for dtype in dtypes if dtype}))
 
 
-def _ran(facts: Facts, events: dict[str, Event]) -> dict[str, Stage]:
+def _ran(facts: Facts, findings: Sequence[Finding], events: dict[str, Event]) -> dict[str, Stage]:
     params = facts.params.values()
     found = [Stage("weights", "plain", "" if params else "none", _distinct(p.quantization or p.dtype for p in params))]
     if forward := [op for op in facts.ops if op.phase == "forward" and op.name != "input"]:
@@ -76,9 +77,11 @@ def _ran(facts: Facts, events: dict[str, Event]) -> dict[str, Stage]:
     if backward := events.get("backward") or events.get("grad"):
         bad = backward.loss is not None and not math.isfinite(backward.loss)
         found.append(Stage("loss", "error" if bad else "plain", "" if backward.loss is None else number(backward.loss)))
-        broken = any(p.grad == "nonfinite" for p in params)
-        note = "not finite" if broken else ""
-        found.append(Stage("backward", "warning" if broken else "plain", note, _distinct(p.grad_dtype for p in params)))
+        tone, note = "plain", ""
+        if any(p.grad == "nonfinite" for p in params):
+            calibrating = scaler_overflowed(facts, findings, backward)
+            tone, note = ("plain", "inf at this scale") if calibrating else ("warning", "not finite")
+        found.append(Stage("backward", tone, note, _distinct(p.grad_dtype for p in params)))
     if "scale" in events:
         scale = events["scale"].scale or (backward.scale if backward else None)
         found.append(Stage("scale", "plain", f"×{number(scale)}" if scale else "done"))

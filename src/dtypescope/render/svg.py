@@ -21,7 +21,7 @@ def inline(drawing: Drawing) -> Markup:
 
 
 def image(drawing: Drawing) -> Markup:
-    """An `<img>` on white, since an image can't see the theme."""
+    """An `<img>` on white, since an image can't see the theme. The style sheet inverts it in a dark one."""
     paper = Drawing(drawing.title, drawing.width, drawing.height)
     paper.add(Box(0, 0, drawing.width, drawing.height, "#fff"), *drawing.shapes)
     document = _svg("svg", paper, xmlns="http://www.w3.org/2000/svg", color=PAPER_INK)
@@ -66,6 +66,8 @@ def _look(shape: Box | Line | Dot) -> dict[str, object]:
     if isinstance(shape, Line):
         dashes = "4 3" if shape.dashed else None
         return {"fill": "none", "stroke": shape.colour, "stroke_width": shape.width, "stroke_dasharray": dashes}
+    if shape.form == "round":  # a round cap on a line of no length takes half the bytes of an arc
+        return {"stroke": shape.colour, "stroke_width": 2 * shape.radius, "stroke_linecap": "round"}
     return {"stroke": shape.colour, "stroke_width": 2.2} if shape.form == "cross" else {"fill": shape.colour}
 
 
@@ -77,10 +79,9 @@ def _outline(shape: Box | Line | Dot) -> str:
     x, y, r, d = shape.x, shape.y, _n(shape.radius), _n(2 * shape.radius)
     if shape.form == "cross":
         return f"M{_at((x - shape.radius, y - shape.radius))}l{d} {d}m0-{d}l-{d} {d}"
-    start = _at((x - shape.radius, y))
     if shape.form == "diamond":
-        return f"M{start}l{r}-{r} {r} {r}-{r} {r}z"
-    return f"M{start}a{r} {r} 0 1 1 0 .1"
+        return f"M{_at((x - shape.radius, y))}l{r}-{r} {r} {r}-{r} {r}z"
+    return f"M{_at((x, y))}h0"
 
 
 def _text(shape: Text) -> Markup:

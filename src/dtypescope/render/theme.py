@@ -17,8 +17,9 @@ GREY = "#8a8f98"
 TONES = {"error": "#e0452f", "warning": "#c98a00", "info": "#3d8fd1", "ok": "#1a9e6e", "plain": GREY}
 SYMBOLS = {"error": "✖", "warning": "▲", "info": "ℹ", "ok": "✔", "plain": "·"}
 _DTYPES = {"fp32": "#1f83cc", "fp16": "#e69f00", "bf16": "#00a67a", "fp64": "#56b4e9", "low": "#cc79a7", "other": GREY}
+CHIP_OPACITY = 0.3
 CHECKPOINT = "#9370db"
-SANS = "system-ui,'Segoe UI',Roboto,Helvetica,Arial,sans-serif"
+SANS = "-apple-system,'Segoe UI',Helvetica,Arial,sans-serif"
 MONO = "Menlo,Consolas,'DejaVu Sans Mono',monospace"
 
 
@@ -44,14 +45,15 @@ _RULE = tint(GREY, 0.28)
 # One class each, so that they can also be written into `style` attributes.
 _CLASSES = {
     "report": f"font-family:{SANS};font-size:13px;line-height:1.45;max-width:1080px;text-align:left",
-    "muted": "opacity:0.7",
-    "small": "font-size:11.5px",
+    "muted": "opacity:0.72",
+    "small": "font-size:12px",
     "mono": f"font-family:{MONO};font-size:12px",
-    "chip": f"font-family:{MONO};font-size:11px;font-weight:normal;padding:0 4px;border-width:1px;"
-    "border-style:solid;border-radius:4px;white-space:nowrap",
+    "chip": f"font-family:{MONO};font-size:11px;font-weight:normal;padding:1px 4px;border-radius:4px;"
+    "white-space:nowrap",
     "card": "margin:8px 0;padding:8px 12px;border-width:0 0 0 4px;border-style:solid;border-radius:4px",
     "title": "font-size:14px;font-weight:600",
-    "para": "margin:4px 0;white-space:pre-line",
+    "corner": "float:right;margin-left:12px;font-size:11px;line-height:20px;opacity:0.7",
+    "para": "margin:3px 0;white-space:pre-line",
     "heading": "margin:14px 0 4px;font-weight:600",
     "block": f"margin:4px 0;padding:6px 10px;font-family:{MONO};font-size:12px;white-space:pre-wrap;"
     f"background-color:{tint(GREY, 0.13)};border-radius:4px",
@@ -64,7 +66,7 @@ _CLASSES = {
     "section": f"margin:6px 0;padding:6px 0 0;border-top:1px solid {_RULE}",
     "still": "max-width:100%",
     "live": "display:none",
-    **{name: f"background-color:{tint(hue, 0.22)};border-color:{hue}" for name, hue in _DTYPES.items()},
+    **{name: f"background-color:{tint(hue, CHIP_OPACITY)}" for name, hue in _DTYPES.items()},
     **{name: f"background-color:{tint(hue, 0.1)};border-color:{hue}" for name, hue in TONES.items()},
     **{f"{name}-ink": f"color:{hue}" for name, hue in TONES.items()},
 }
@@ -77,7 +79,9 @@ html[theme=dark] &{{color:#dadce0}}
 & summary:focus-visible,& a:focus-visible{{outline:2px solid {TONES["info"]};outline-offset:-2px}}
 & a{{color:{TONES["info"]};text-decoration:underline}}
 & .live{{display:block!important}}
-& .still{{display:none}}
+& .standby{{display:none}}
+[data-jp-theme-light=false] & .still,html[theme=dark] & .still,[data-vscode-theme-kind=vscode-dark] & .still
+{{filter:invert(0.93) hue-rotate(180deg)}}
 & .scroll{{overflow-x:auto}}
 & .picture{{margin:4px 0;display:block;max-width:100%;height:auto}}
 & table{{color:inherit;font-size:12px}}
@@ -87,6 +91,8 @@ html[theme=dark] &{{color:#dadce0}}
 vertical-align:baseline;max-width:none}}
 & .table th{{font-size:11px;font-weight:600;opacity:.7}}
 & .table .number{{text-align:right}}
+& .meter{{display:inline-block;width:90px;height:9px;border-radius:3px;overflow:hidden;background:{_RULE}}}
+& .meter>i{{display:block;height:100%}}
 & .added{{background:{tint(TONES["ok"], 0.2)}}}
 & .removed{{background:{tint(TONES["error"], 0.18)}}}
 """

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from dtypescope.data import Facts, Finding
+from dtypescope.diagnose import reassurances
 from dtypescope.render.markup import el, join
 from dtypescope.render.origin import caveats, obtained, subject
-from dtypescope.render.parts import aside, block, card, disclosure, flagged
+from dtypescope.render.parts import aside, block, card, disclosure, flagged, with_code
 from dtypescope.render.words import counted, number, short_name
 
 MOST_NAMES = 4
@@ -58,39 +59,37 @@ def verdict_html(facts: Facts, findings: Sequence[Finding]) -> Markup:
         cards.append(card("error", "The step raised an exception", raised))
     if clear := all_clear(facts, findings):
         cards.append(card("ok" if facts.ops else "info", clear[0], el("div.para", clear[1])))
-    cards += (
-        el("details", el("summary", flagged("info"), " ", finding.title), el("div.card.info", _explained(finding)))
-        for finding in findings
-        if finding.severity == "info"
-    )
+    cards += (_aside(finding) for finding in findings if finding.severity == "info")
     return join(cards)
 
 
-def caveats_html(facts: Facts) -> Markup:
+def _aside(finding: Finding) -> Markup:
+    body = el("div.card.info", el("span.corner", finding.rule), _explained(finding))
+    return el("details", el("summary", flagged("info"), " ", with_code(finding.title)), body)
+
+
+def notes_html(facts: Facts) -> Markup:
+    """What looks wrong and isn't, and how far the result can be trusted."""
+    calming = (el("div.para.small", flagged("ok"), " ", with_code(line)) for line in reassurances(facts))
     notes = caveats(facts)
-    return aside(" ".join(notes)) if notes else Markup()
+    return join([calming, aside(with_code(" ".join(notes))) if notes else None])
 
 
 def _alarm(finding: Finding, raised: Markup | None) -> Markup:
-    return card(finding.severity, finding.title, raised, _explained(finding))
+    return card(finding.severity, finding.title, raised, _explained(finding), corner=finding.rule)
 
 
 def _explained(finding: Finding) -> Markup:
-    where = [*names_of(finding), *([finding.source] if finding.source else [])]
-    consequences = [el("div.para", f"– {title}") for title in finding.consequences]
+    # A recipe's own training loop is no place for the reader to look.
+    source = [finding.source] if finding.source and "dtypescope/runner/" not in finding.source else []
+    where = [*names_of(finding), *source]
+    consequences = [el("div.para", "– ", with_code(title)) for title in finding.consequences]
     return join(
         [
-            el("div.para", _with_code(finding.message)),
+            el("div.para", with_code(finding.message)),
             el("div.para", el("b", "Where: "), el("span.mono", ", ".join(where))) if where else None,
-            el("div.para", el("b", "Fix: "), _with_code(finding.fix)) if finding.fix else None,
+            el("div.para", el("b", "Fix: "), with_code(finding.fix)) if finding.fix else None,
             disclosure("the code", block(finding.code)) if finding.code else None,
             disclosure(counted(len(consequences), "consequence"), consequences) if consequences else None,
-            aside(f"Rule: {finding.rule}"),
         ]
     )
-
-
-def _with_code(text: str) -> Markup:
-    """Sets what stands between backticks in monospace."""
-    pieces = text.split("`") if text.count("`") % 2 == 0 else [text]
-    return join(el("span.mono", piece) if n % 2 else piece for n, piece in enumerate(pieces))

@@ -29,15 +29,19 @@ class View(NamedTuple):
     below: Callable[[Facts, Findings], Markup] | None = None
 
     def html(self, facts: Facts, findings: Findings, *, static: bool = False) -> Markup:
-        """The view, or a notice if it crashes. `static` adds an image for hosts that strip styles and SVG."""
+        """The view, or a notice if it crashes. `static` suits hosts that may strip style sheets and SVG."""
 
         def draw() -> Markup:
-            drawing = self.drawing(facts, findings) if static or not self.richer else None
-            picture = self.richer(facts, findings) if self.richer else drawing and svg.inline(drawing)
-            if static and drawing:
+            below = self.below and self.below(facts, findings)
+            if self.richer is None:
+                drawing = self.drawing(facts, findings)
+                return join([svg.image(drawing) if static else svg.inline(drawing), below])
+            rich = self.richer(facts, findings)
+            if static:
                 # The style sheet hides the image and shows its twin, so exactly one is seen either way.
-                picture = join([svg.image(drawing), el("div.live", picture, hidden=True, style="display:none")])
-            return join([picture, self.below and self.below(facts, findings)])
+                still = el("div.standby", svg.image(self.drawing(facts, findings)))
+                rich = join([still, el("div.live", rich, hidden=True, style="display:none")])
+            return join([rich, below])
 
         return guarded(f"The {self.title} view", draw)
 
@@ -69,7 +73,11 @@ def summary_html(facts: Facts, findings: Findings) -> Markup:
             guarded("The title", lambda: verdict.title_html(facts)),
             guarded("The strip of stages", lambda: stages.strip_html(stages.stages(facts, findings))),
             guarded("The verdict", lambda: verdict.verdict_html(facts, findings)),
-            guarded("The list of notes", lambda: verdict.caveats_html(facts)),
-            guarded("The table of ranks", lambda: ranks_html(facts)),
         ]
     )
+
+
+def context_html(facts: Facts) -> Markup:
+    """What follows the verdict: the notes, and the ranks if there were several."""
+    notes = guarded("The list of notes", lambda: verdict.notes_html(facts))
+    return join([notes, guarded("The table of ranks", lambda: ranks_html(facts))])

@@ -51,6 +51,11 @@ def tail(name: str, length: int) -> str:
     return name if len(name) <= length else "…" + name[1 - length :]
 
 
+def elided(name: str, length: int) -> str:
+    """A parameter's name without the parts that peft adds to all of its kind, and then without its start."""
+    return tail(name.replace(".default.", ".") if len(name) > length else name, length)
+
+
 def short_name(name: str) -> str:
     """A module or parameter name without the prefix that peft puts on all of them."""
     return name.removeprefix("base_model.model.")

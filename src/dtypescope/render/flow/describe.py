@@ -5,22 +5,27 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from dtypescope.data import Facts, Finding, Op, Param, Region
+from dtypescope.data import Facts, Finding, Op, Param, Region, Source
 from dtypescope.data.dtypes import is_float
 from dtypescope.render.flow.model import Band, Cast, Mark, Row, Weight
-from dtypescope.render.flow.passes import Pass
+from dtypescope.render.flow.passes import Pass, scaler_overflowed
 from dtypescope.render.words import counted, number, place
 
 _TELLING = ("attention", "loss", "entropy", "softmax", "mm", "conv", "norm", "detach", ".apply")
 _MASKING = ("masked_fill", "where", "full", "fill", "scalar_tensor", "triu")
 
 
-def cast_of(op: Op) -> Cast | None:
+def cast_of(facts: Facts, op: Op) -> Cast | None:
     """The change of floating-point dtype that this op made, if any."""
     if op.cast is None or op.dtype is None or not is_float(op.dtype):
         return None
     old = next((x.dtype for x in op.inputs if x.dtype != op.dtype and is_float(x.dtype)), None)
-    return Cast(old, op.dtype, op.cast) if old else None
+    source = facts.source(op.source) if op.cast == "explicit" else None
+    return Cast(old, op.dtype, op.cast, _author(source) if source else "") if old else None
+
+
+def _author(source: Source) -> str:
+    return "the training step" if source.library == "dtypescope" else source.library or "your code"
 
 
 def op_name(op: Op) -> str:
@@ -53,7 +58,8 @@ def band_of(facts: Facts, index: int) -> Band | None:
     region = facts.regions[index]
     if region.kind == "autocast":
         dtype = None if region.detail == "off" else region.detail
-        return Band("autocast", dtype, f"autocast {region.detail}", _who(facts, region))
+        effect = ": PyTorch picks each op's dtype" if dtype else ""
+        return Band("autocast", dtype, f"autocast {region.detail}{effect}", _who(facts, region))
     if region.kind == "checkpoint":
         effect = ": no grad until backward reruns it" if region.detail == "reentrant" else ""
         return Band("checkpoint", None, f"{region.detail} checkpoint{effect}", _who(facts, region))
@@ -67,9 +73,8 @@ def _who(facts: Facts, region: Region) -> str:
     setting = f", through {region.setting}" if region.setting else ""
     if source is None:
         return f"entered before the trace{setting}"
-    if source.library == "dtypescope":
-        return f"entered by the training step{setting}"
-    return f"entered by {source.library or 'your code'} at {place(source)}{setting}"
+    line = "" if source.library == "dtypescope" else f" at {place(source)}"
+    return f"entered by {_author(source)}{line}{setting}"
 
 
 class Describer:
@@ -78,7 +83,8 @@ class Describer:
     def __init__(self, facts: Facts, findings: Sequence[Finding], shown: Pass) -> None:
         self.facts = facts
         self.bands = {i: band for i in range(len(facts.regions)) if (band := band_of(facts, i))}
-        self.marked = _marked_ops(facts, findings, shown)
+        self._calibrating = scaler_overflowed(facts, findings, shown.event)
+        self.marked = _marked_ops(facts, findings, shown, self._calibrating)
         alarms = [finding for finding in findings if finding.severity != "info"]
         self._blamed = {name: f.severity for f in reversed(alarms) for name in f.where}
         self._paths: dict[int | None, tuple[int, ...]] = {None: ()}
@@ -114,8 +120,8 @@ class Describer:
         elif row.kind == "module":
             # A wrapper's unused original is no part of the flow, but an unused trainable weight is news.
             used |= {param.name: param for param in self.params_under(row.module) if param.trainable}
-        row.weights = weights_of(used.values())
-        row.casts = tuple(dict.fromkeys(cast for op in ops if op.cast and (cast := cast_of(op))))
+        row.weights = self.weights(used.values())
+        row.casts = tuple(dict.fromkeys(cast for op in ops if op.cast and (cast := cast_of(self.facts, op))))
         if row.dtype is None and ops and (row.kind != "module" or not ops[-1].outputs):
             row.dtype = ops[-1].dtype
         paths = {self.path(op.region) for op in ops}
@@ -123,18 +129,23 @@ class Describer:
         inner = {self.bands[i].title.partition(":")[0] for path in paths for i in path[len(row.regions) :]}
         marks = [self.marked[index] for index in row.ops if index in self.marked]
         names = [*modules, *used, *(param.module for param in used.values())]
-        marks += [] if marks else self.blame(names)
+        marks += [] if any(mark.tone == "error" for mark in marks) else self.blame(names)
         if row.kind == "module" and any(op.name == "detach" for op in ops):
             marks.append(Mark("plain", "detach inside"))
         row.marks = tuple(dict.fromkeys([*marks, *(Mark("plain", f"{title} inside") for title in sorted(inner))]))
         return row
 
+    def weights(self, params: Iterable[Param]) -> tuple[Weight, ...]:
+        """One entry per dtype and fate, the frozen first. A zero gradient beside live ones is only LoRA's start."""
 
-def weights_of(params: Iterable[Param]) -> tuple[Weight, ...]:
-    """One entry per dtype and fate, the frozen first. A zero gradient beside live ones is only LoRA's start."""
-    found = {Weight(param.quantization or param.dtype, param.grad if param.trainable else "frozen") for param in params}
-    found -= {Weight(dtype, "zero") for dtype, state in found if state == "ok"}
-    return tuple(sorted(found, key=lambda weight: (weight.state != "frozen", weight)))
+        def fate(param: Param) -> str:
+            if not param.trainable:
+                return "frozen"
+            return "ok" if param.grad == "nonfinite" and self._calibrating else param.grad
+
+        found = {Weight(param.quantization or param.dtype, fate(param)) for param in params}
+        found -= {Weight(dtype, "zero") for dtype, state in found if state == "ok"}
+        return tuple(sorted(found, key=lambda weight: (weight.state != "frozen", weight)))
 
 
 def common_start(paths: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
@@ -147,11 +158,12 @@ def _same_entry(outer: Region, inner: Region) -> bool:
     return outer.detail == "reentrant" and (outer.first_op, outer.call) == (inner.first_op, inner.call)
 
 
-def _first_nonfinite(facts: Facts, shown: Pass) -> dict[int, Mark]:
+def _first_nonfinite(facts: Facts, shown: Pass, calibrating: bool) -> dict[int, Mark]:
     """Where an infinity or a NaN first left a module or arose in backward. All that follows is only its wake."""
     results = {x.op for call in shown.calls for x in facts.calls[call].outputs}
     forward = [i for i in shown.ops if i in results and not any(word in facts.ops[i].name for word in _MASKING)]
-    for index in [*forward, *sorted(back for ops in shown.backward.values() for back in ops)]:
+    backward = [] if calibrating else sorted(back for ops in shown.backward.values() for back in ops)
+    for index in [*forward, *backward]:
         op = facts.ops[index]
         if op.nonfinite:
             what = f"first {number(op.peak or 0)}" + (" in backward" if op.phase == "backward" else "")
@@ -159,8 +171,8 @@ def _first_nonfinite(facts: Facts, shown: Pass) -> dict[int, Mark]:
     return {}
 
 
-def _marked_ops(facts: Facts, findings: Sequence[Finding], shown: Pass) -> dict[int, Mark]:
-    marked = _first_nonfinite(facts, shown) | {
+def _marked_ops(facts: Facts, findings: Sequence[Finding], shown: Pass, calibrating: bool) -> dict[int, Mark]:
+    marked = _first_nonfinite(facts, shown, calibrating) | {
         shown.forward_of(facts, finding.op): Mark(finding.severity, "starts here")
         for finding in reversed(findings)
         if finding.op is not None and finding.severity != "info"

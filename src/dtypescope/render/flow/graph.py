@@ -8,8 +8,10 @@ from dtypescope.render.drawing import Dot, Line, Shape
 from dtypescope.render.flow.model import Flow, Row, Wire
 from dtypescope.render.theme import GREY, TONES, colour
 
-LANE = 12
+LANE = 14
+STROKE = 2.6
 MIDDLE = 12  # of a row's first line, where its node sits
+LEGEND = "Lines are tensors, coloured by dtype: activations run down the left, and gradients back up the right."
 WEIGHT_WORDS = {
     "frozen": ("plain", "frozen"),
     "ok": ("plain", "trains"),
@@ -21,7 +23,7 @@ WEIGHT_WORDS = {
 
 
 def width(flow: Flow) -> int:
-    return flow.lanes * LANE + 12
+    return flow.lanes * LANE + 10
 
 
 def arriving(row: Row) -> list[Wire]:
@@ -49,14 +51,14 @@ def shapes(
         x, hue = x_of(wire.lane), colour(wire.dtype)
         start, end = {"through": (top, bottom), "out": (y, bottom)}.get(wire.kind, (top, y))
         if wire.kind == "through" or x == node:
-            lines.append(Line(((x, start), (x, end)), hue))
+            lines.append(Line(((x, start), (x, end)), hue, STROKE))
         elif wire.kind == "out":
-            lines.append(Line(((node, y), (x, y), (x, y + MIDDLE)), hue, curved=True))
-            lines.append(Line(((x, y + MIDDLE), (x, bottom)), hue))
+            lines.append(Line(((node, y), (x, y), (x, y + MIDDLE)), hue, STROKE, curved=True))
+            lines.append(Line(((x, y + MIDDLE), (x, bottom)), hue, STROKE))
         else:
             turn = x + (LANE if node > x else -LANE)
-            lines.append(Line(((x, top), (x, y), (turn, y)), hue, curved=True))
-            lines += [Line(((turn, y), (node, y)), hue)] if turn != node else []
+            lines.append(Line(((x, top), (x, y), (turn, y)), hue, STROKE, curved=True))
+            lines += [Line(((turn, y), (node, y)), hue, STROKE)] if turn != node else []
     return [*lines, *(_node(row, node, y, backward) if row else ())]
 
 
@@ -67,6 +69,6 @@ def _node(row: Row, x: float, y: float, backward: bool) -> list[Dot]:
     if failed and (failed[0] != "failed") == backward:
         return [Dot(x, y, 4, TONES["error"], "cross")]
     hue = colour(row.dtype) if row.dtype else GREY
-    return [
-        Dot(x, y, 6, hue, "diamond") if row.casts and not backward else Dot(x, y, 4 if row.kind != "ops" else 3.2, hue)
-    ]
+    if row.casts and not backward:
+        return [Dot(x, y, 7, hue, "diamond")]
+    return [Dot(x, y, 3.5 if row.kind == "ops" else 4.5, hue)]

@@ -10,7 +10,8 @@ from markupsafe import Markup
 from dtypescope.data import Facts, Op
 from dtypescope.render import svg
 from dtypescope.render.flow import graph
-from dtypescope.render.flow.describe import cast_of, common_start
+from dtypescope.render.flow.casts import chains, no_casts, tallies
+from dtypescope.render.flow.describe import common_start
 from dtypescope.render.flow.model import Band, Cast, Flow, Row, Weight, Wire
 from dtypescope.render.markup import Child, el, join
 from dtypescope.render.parts import aside, chip, flagged
@@ -21,41 +22,51 @@ MOST_OPS = 40  # listed in one row
 OP_BUDGET = 400  # listed in all, which bounds a report's size
 _FAR = 9999  # wires run on to here and are clipped, so they stretch when a row opens or wraps
 _LINE = tint(GREY, 0.28)
+_COLUMNS = "minmax(var(--name),1fr) minmax(78px,160px) minmax(138px,238px)"
 _STYLE = stylesheet(f"""
-& .flow{{min-width:600px;font-size:12px;line-height:24px}}
+& .flow{{container-type:inline-size;min-width:590px;font-size:12px;line-height:24px}}
+& .line{{--name:236px;--back:var(--lanes)}}
+@container (max-width:740px){{& .line{{--name:176px;--back:calc(var(--lanes)*0.6)}}
+& .line>svg+svg{{transform:scaleX(0.6);transform-origin:right}}& .flow .name>b{{font-size:11px}}}}
 & .row{{position:relative;margin:0}}
-& .line{{display:grid;align-items:start;column-gap:6px;list-style:none;padding:0 var(--lanes);
-grid-template-columns:42px minmax(190px,5.4fr) minmax(92px,2.4fr) minmax(158px,4.2fr) 42px}}
+& .line{{display:grid;align-items:start;column-gap:6px;list-style:none;padding:0 var(--back) 0 var(--lanes);
+grid-template-columns:42px {_COLUMNS} 30px}}
 & .line::-webkit-details-marker{{display:none}}
 & .line>svg{{position:absolute;top:0;left:0;width:var(--lanes);height:100%;max-width:none;overflow:hidden;margin:0}}
 & .line>svg+svg{{left:auto;right:0}}
 & details.row:hover,& details.row[open]{{background:{tint(GREY, 0.12)}}}
-& .top{{font-size:11px;font-weight:600;opacity:.7;white-space:nowrap;border-bottom:1px solid {_LINE};padding:0;
-grid-template-columns:calc(var(--lanes) + 42px) minmax(190px,5.4fr) minmax(92px,2.4fr) minmax(158px,4.2fr)
- calc(var(--lanes) + 42px)}}
+& .top{{font-size:11px;font-weight:600;opacity:.7;white-space:nowrap;padding:0 0 0 4px;
+grid-template-columns:calc(var(--lanes) + 38px) {_COLUMNS} calc(var(--back) + 30px)}}
 & .name{{display:flex;flex-wrap:wrap;min-width:0;align-items:baseline;align-content:start;align-self:stretch;
 padding-left:var(--in,0px);background:repeating-linear-gradient(90deg,{_LINE} 0 1px,transparent 1px 11px)
  3px 0/max(0px,var(--in,0px) - 3px) 100% no-repeat}}
-& .name>b{{font:12px/24px {MONO};overflow-wrap:anywhere}}
+& .name>b{{font:12px/24px {MONO};max-width:99%;white-space:nowrap;overflow:hidden;text-overflow:ellipsis}}
 & .name>small{{flex:1 1 0;width:0;text-indent:7px;font-size:11px;opacity:.62;
 white-space:nowrap;overflow:hidden;text-overflow:ellipsis}}
-& summary .name>b:before{{content:"▸";display:inline-block;width:10px;opacity:.45}}
+& summary .name>b:before{{content:"▸";display:inline-block;width:10px;opacity:.4;font-style:normal}}
 & [open]>summary .name>b:before{{content:"▾"}}
 & .module>div .name>b,& .never .name>b{{padding-left:10px}}
 & .header .name,& .repeat .name{{grid-column:2/5}}
 & .header .name>b,& .repeat .name>b{{font-weight:700}}
 & .ops .name>b{{font-style:italic}}
 & .never{{opacity:.5}}
-& .tag{{font-size:11px;font-weight:600;line-height:17px;margin-left:6px;padding:0 6px;border-radius:9px;
-white-space:nowrap;
-background:{tint(GREY, 0.22)}}}
+& .tag{{font-size:11px;font-weight:600;line-height:17px;margin-left:6px;padding:0 7px;border-radius:9px;
+white-space:nowrap;background:{tint(GREY, 0.22)}}}
+& .times{{color:#fff;background:#59616c}}
 & .loud{{color:#fff;background:#c9372a}}
 & .odd{{color:#1b1b1b;background:#f0c94a}}
 & .row.hit,& details.row.hit[open]{{background:{tint(TONES["error"], 0.14)}}}
-& .pair{{white-space:nowrap;display:inline-block;margin-right:7px;line-height:22px}}
-& .pair>small{{font-size:11px;opacity:.75}}
-& .pair>b{{font-size:11px}}
-& .caption{{grid-column:1/6;font-size:11.5px;line-height:18px;padding:3px 0}}
+& .pair{{white-space:nowrap;display:inline-block;margin-right:7px;font-size:11px}}
+& .frozen{{opacity:.6}}
+& .back{{font:11px/24px {MONO};text-align:right;opacity:.8}}
+& .hop{{display:inline-block;white-space:nowrap}}
+& .via{{position:relative;top:-5px;display:inline-block;width:56px;margin:0 6px 0 2px;text-align:center;
+font-size:10.5px;line-height:12px;border-bottom:1px solid {GREY}}}
+& .via:after{{content:"";position:absolute;right:-4px;bottom:-3.5px;border:3px solid transparent;
+border-left:6px solid {GREY};border-right:0}}
+& .autocast{{font-weight:700}}
+& .tally{{display:grid;grid-template-columns:max-content 1fr;gap:0 12px;margin:6px 0;line-height:22px}}
+& .caption{{grid-column:1/6;line-height:18px;padding:4px 0 2px}}
 & .band{{border-radius:6px;box-shadow:inset 0 0 0 1px {tint(GREY, 0.45)}}}
 & .in-fp16{{background:{tint(colour("fp16"), 0.05)};box-shadow:inset 0 0 0 1px {tint(colour("fp16"), 0.55)}}}
 & .in-bf16{{background:{tint(colour("bf16"), 0.05)};box-shadow:inset 0 0 0 1px {tint(colour("bf16"), 0.55)}}}
@@ -71,16 +82,19 @@ background:{tint(GREY, 0.22)}}}
 def flow_html(facts: Facts, flow: Flow) -> Markup:
     if not flow.rows:
         return aside("No forward pass was recorded.")
-    columns = ("forward ↓", "module", "weights", "casts")
+    columns = ("forward ↓", "module", "weights", "◆ casts, and their cause")
     top = el("div.line.top", (el("span", column) for column in columns), el("span.number", "gradient ↑"))
     diagram = el("div.flow", top, _banded(facts, flow), style=f"--lanes:{graph.width(flow)}px")
-    legend = aside(
-        "Lines are tensors, coloured by dtype. ◆ marks a cast: ",
-        *(el("b", "explicit"), " if the code asked for it, ", el("b", "autocast"), " if PyTorch chose it for an op, "),
-        *(el("b", "promotion"), " if mixed inputs were widened. Open a row for its ops and source lines. "),
-        flow.caption,
-    )
-    return join([_STYLE, legend, el("div.scroll", diagram)])
+    legend = aside(f"{graph.LEGEND} Open a row for its ops and source lines. ", flow.caption)
+    return join([_STYLE, _tallies(flow), el("div.scroll", diagram), legend])
+
+
+def _tallies(flow: Flow) -> Markup:
+    lines = [
+        [el("span", _chain([tally.cast])), el("span", f"{tally.who}: ", el("span.muted", tally.where))]
+        for tally in tallies(flow)
+    ]
+    return el("div.tally", lines) if lines else el("div.para", no_casts(flow))
 
 
 def _banded(facts: Facts, flow: Flow) -> list[Markup]:
@@ -116,12 +130,13 @@ def _lanes(flow: Flow, row: Row | None, wires: Sequence[Wire]) -> Iterator[Marku
 
 
 def _caption(flow: Flow, band: Band, row: Row) -> Markup:
-    text = el("span.caption", el("b", band.title), " ", el("span.muted", f"· {band.who}"))
+    name, colon, effect = band.title.partition(":")
+    text = el("span.caption", el("b", name), colon, effect, el("span.muted", f" · {band.who}"))
     return el("div.row", el("div.line", _lanes(flow, None, graph.arriving(row)), text))
 
 
 def _row(facts: Facts, flow: Flow, row: Row, listed: int) -> Markup:
-    tags = [el("span.tag", row.times)] if row.times else []
+    tags = [el("span.tag.times", row.times)] if row.times else []
     tags += [el("span.tag.odd", "differs")] if row.differs else []
     tags += (el("span.tag" + {"error": ".loud", "warning": ".odd"}.get(tone, ""), text) for tone, text in row.marks)
     indent = f"--in:{min(row.depth, 6) * 11}px" if row.depth else None
@@ -131,9 +146,9 @@ def _row(facts: Facts, flow: Flow, row: Row, listed: int) -> Markup:
         el("span.name", el("b", row.label), tags, el("small", clipped(row.detail, 90)), style=indent),
     ]
     if row.kind not in ("header", "repeat"):
-        cells += [el("span", map(_weight, row.weights)), el("span", map(_cast, row.casts))]
+        cells += [el("span", map(_weight, row.weights)), el("span", map(_chain, chains(row.casts)))]
     if row.gradient:
-        cells.append(el("span.number", chip(row.gradient)))
+        cells.append(el("span.back", row.gradient))
     classes = f"row.{row.kind}" + (".hit" if any(mark.tone == "error" for mark in row.marks) else "")
     if not row.ops or row.kind == "repeat":
         return el(f"div.{classes}", el("div.line", cells))
@@ -144,12 +159,19 @@ def _row(facts: Facts, flow: Flow, row: Row, listed: int) -> Markup:
 
 def _weight(weight: Weight) -> Markup:
     tone, word = graph.WEIGHT_WORDS[weight.state]
-    said = el("small", word) if weight.state == "frozen" else el("b" if tone == "plain" else f"b.{tone}-ink", word)
-    return el("span.pair", chip(weight.dtype), " ", said)
+    if weight.state == "frozen":
+        return el("span.pair.frozen", chip(weight.dtype), f" {word}")
+    return el("span.pair", chip(weight.dtype), " ", el("b" if tone == "plain" else f"b.{tone}-ink", word))
 
 
-def _cast(cast: Cast) -> Markup:
-    return el("span.pair", chip(cast.old), "→", chip(cast.new), " ", el("small", cast.cause))
+def _chain(casts: Sequence[Cast]) -> Markup:
+    """The dtypes in turn, with each cause written on its arrow."""
+
+    def hop(cast: Cast) -> Markup:
+        style = "span.via.autocast" if cast.cause == "autocast" else "span.via"
+        return el("span.hop", el(style, cast.cause, title=f"in {cast.by}" if cast.by else None), chip(cast.new))
+
+    return el("div", chip(casts[0].old), map(hop, casts))
 
 
 def _ops(facts: Facts, flow: Flow, row: Row, listed: int) -> Iterator[Markup]:
@@ -176,7 +198,7 @@ def _op(op: Op, backward: list[Op]) -> Iterator[Child]:
     yield from (op.name, "(", join((small(x.dtype) for x in op.inputs[:4]), ","), ",…" * (len(op.inputs) > 4), ")")
     if op.dtype:
         yield from (" → ", small(op.dtype), " " + "×".join(map(str, op.shape)) if op.shape else "")
-    if cast_of(op):
+    if op.cast:
         yield el("b", f" {op.cast}")
     if op.peak is not None:
         yield f" · max {number(op.peak)}"

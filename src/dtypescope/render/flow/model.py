@@ -16,6 +16,7 @@ class Cast(NamedTuple):
     old: str
     new: str
     cause: str
+    by: str = ""  # whose code holds an explicit cast
 
 
 class Weight(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -61,6 +62,13 @@ def choose_pass(facts: Facts, findings: Sequence[Finding]) -> Pass:
         if (forward := facts.ops[index].forward) is not None:
             backward[originals.get(forward, forward)].append(index)
     return Pass(chosen + 1, len(windows), ops, calls, backward_event, dict(backward), originals)
+
+
+def scaler_overflowed(facts: Facts, findings: Sequence[Finding], backward: Event | None) -> bool:
+    """Whether any infinity in this backward pass is only a loss scale that is still too high."""
+    if backward is None or (backward.scale or 1) <= 1 or not math.isfinite(backward.loss or 0):
+        return False
+    return not any(f.op is not None and f.severity != "info" and facts.ops[f.op].nonfinite for f in findings)
 
 
 def _target(facts: Facts, findings: Sequence[Finding]) -> int | None:

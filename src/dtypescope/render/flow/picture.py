@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from dtypescope.render.drawing import INK, Box, Drawing, Line, Shape, Text
 from dtypescope.render.flow import graph
+from dtypescope.render.flow.casts import chains, no_casts, tallies
 from dtypescope.render.flow.describe import common_start
-from dtypescope.render.flow.model import Band, Flow, Row, Wire
+from dtypescope.render.flow.model import Band, Cast, Flow, Row, Wire
 from dtypescope.render.theme import CHECKPOINT, GREY, TONES, colour
 from dtypescope.render.words import clipped, tail
 
 _ROW, _EXTRA_LINE, _MARGIN = 24, 20, 8
-_NAME, _WEIGHTS, _CASTS, _GRADIENT = 52, 372, 492, 660  # columns, from the end of the forward lanes
+_NAME, _WEIGHTS, _CASTS, _GRADIENT = 46, 336, 446, 690  # columns, from the end of the forward lanes
 _MUTED = "#6e7580"
 
 
 def flow_drawing(flow: Flow) -> Drawing:
     left = _MARGIN + graph.width(flow)
     drawing = Drawing("Dtype flow", 2 * left + _GRADIENT + 42)
-    columns = {"forward ↓": _MARGIN, "module": left + _NAME, "weights": left + _WEIGHTS, "casts": left + _CASTS}
-    drawing.add(*(Text(x, 14, title, _MUTED, bold=True) for title, x in columns.items()))
-    drawing.add(Text(drawing.width - _MARGIN, 14, "gradient ↑", _MUTED, anchor="end", bold=True))
-    drawing.add(Line(((_MARGIN, 26), (drawing.width - _MARGIN, 26)), GREY, 0.5))
+    y = _tallies(drawing, flow) + 28
+    columns = {"forward ↓": _MARGIN, "module": left + _NAME, "weights": left + _WEIGHTS, "◆ casts": left + _CASTS}
+    drawing.add(*(Text(x, y - 12, title, _MUTED, bold=True) for title, x in columns.items()))
+    drawing.add(Text(drawing.width - _MARGIN, y - 12, "gradient ↑", _MUTED, anchor="end", bold=True))
     shades: list[Shape] = []
     opened: list[tuple[int, float]] = []
-    y = 28.0
 
     def close_to(depth: int) -> None:
         while len(opened) > depth:
@@ -37,10 +37,10 @@ def flow_drawing(flow: Flow) -> Drawing:
             opened.append((region, y))
             band = flow.bands[region]
             _lanes(drawing, flow, None, graph.arriving(row), y, _ROW)
-            end = drawing.code(left + 2, y + graph.MIDDLE, band.title, bold=True)
-            drawing.add(Text(end + 8, y + graph.MIDDLE, clipped(band.who, int((left + 690 - end) / 5.8)), _MUTED))
+            end = drawing.code(left + 2, y + graph.MIDDLE, band.title.partition(":")[0], bold=True)
+            drawing.add(Text(end + 8, y + graph.MIDDLE, clipped(band.who, int((left + _GRADIENT - end) / 5.8)), _MUTED))
             y += _ROW
-        height = _ROW + _EXTRA_LINE * (max(len(row.weights), len(row.casts), 1) - 1)
+        height = _ROW + _EXTRA_LINE * (max(len(row.weights), len(chains(row.casts)), 1) - 1)
         if any(mark.tone == "error" for mark in row.marks):
             shades.append(Box(2, y, drawing.width - 4, height, TONES["error"], 0.14))
         _lanes(drawing, flow, row, row.wires, y, height)
@@ -48,10 +48,23 @@ def flow_drawing(flow: Flow) -> Drawing:
         y += height
     close_to(0)
     drawing.shapes[:0] = shades
-    legend = f"Lines are tensors, coloured by dtype. ◆ marks a cast. {flow.caption}"
+    legend = f"{graph.LEGEND} {flow.caption}"
     drawing.add(Text(_MARGIN, y + 16, legend if flow.rows else "No forward pass was recorded.", _MUTED))
     drawing.height = y + 32
     return drawing
+
+
+def _tallies(drawing: Drawing, flow: Flow) -> float:
+    """Returns the height that they took."""
+    found = tallies(flow)
+    for line, tally in enumerate(found):
+        y = 18 + line * _ROW
+        drawing.add(
+            Text(_chain(drawing, _MARGIN, y, [tally.cast]) + 12, y, clipped(f"{tally.who}: {tally.where}", 110))
+        )
+    if not found:
+        drawing.add(Text(_MARGIN, 18, no_casts(flow)))
+    return 6 + max(len(found), 1) * _ROW
 
 
 def _hue(band: Band) -> str:
@@ -67,7 +80,7 @@ def _row(drawing: Drawing, row: Row, left: float, y: float) -> None:
     if row.dtype:
         drawing.chip(left + 2, y, row.dtype)
     if row.gradient:
-        drawing.chip(left + _GRADIENT + 4, y, row.gradient)
+        drawing.code(left + _GRADIENT + 12, y, row.gradient, _MUTED)
     wide = not row.weights
     limit = left + (_GRADIENT if wide and not row.casts else _CASTS if wide else _WEIGHTS)
     name = f"{tail(row.label, 30)} {row.times}".rstrip()
@@ -83,7 +96,16 @@ def _row(drawing: Drawing, row: Row, left: float, y: float) -> None:
         at = y + line * _EXTRA_LINE
         said = _MUTED if weight.state == "frozen" else INK if tone == "plain" else TONES[tone]
         drawing.add(Text(drawing.chip(left + _WEIGHTS, at, weight.dtype) + 5, at, word, said, bold=said != _MUTED))
-    for line, cast in enumerate(row.casts):
-        at = y + line * _EXTRA_LINE
-        x = drawing.code(drawing.chip(left + _CASTS, at, cast.old) + 3, at, "→")
-        drawing.add(Text(drawing.chip(x + 3, at, cast.new) + 5, at, cast.cause, _MUTED))
+    for line, chain in enumerate(chains(row.casts)):
+        _chain(drawing, left + _CASTS, y + line * _EXTRA_LINE, chain)
+
+
+def _chain(drawing: Drawing, x: float, y: float, casts: list[Cast]) -> float:
+    """The dtypes in turn, with each cause written on its arrow. Returns where they end."""
+    x = drawing.chip(x, y, casts[0].old)
+    for cast in casts:
+        tip = x + 62
+        drawing.add(Line(((x + 2, y + 3), (tip, y + 3), (tip - 4, y), (tip, y + 3), (tip - 4, y + 6)), GREY, 1))
+        drawing.add(Text(x + 30, y - 4, cast.cause, size=10, anchor="middle"))
+        x = drawing.chip(tip + 2, y, cast.new)
+    return x

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from dtypescope.data import Facts
 from dtypescope.data.dtypes import is_float
-from dtypescope.render.flow.describe import Describer, common_start, summary, weights_of, whereabouts
+from dtypescope.render.flow.describe import Describer, common_start, summary, whereabouts
 from dtypescope.render.flow.folding import Folder
 from dtypescope.render.flow.model import Mark, Row
 from dtypescope.render.flow.passes import Pass
@@ -193,7 +193,7 @@ class Grouping:
             idle = any(param.trainable and param.name not in used for param in params)
             if idle or caller is not None:
                 under, depth = ("", 0) if caller is None else stopped[caller]
-                row = Row("never", "", kind, name, depth, weights=weights_of(params))
+                row = Row("never", "", kind, name, depth, weights=self.describer.weights(params))
                 _name(row, name.removeprefix(f"{under}.") if under else short_name(name))
                 blame = self.describer.blame([name, *(n for param in params for n in (param.name, param.module))])
                 row.marks = (*blame, Mark("plain", "never ran"))

@@ -36,7 +36,7 @@ def _notes(row: Row) -> str:
         "differs" if row.differs else "",
         clipped(row.detail, 60) if row.kind in ("header", "repeat", "input") else "",
         ", ".join(f"{weight.dtype} {WEIGHT_WORDS[weight.state][1]}" for weight in row.weights),
-        ", ".join(f"{cast.old}→{cast.new} {cast.cause}" for cast in row.casts),
+        ", ".join(f"{cast.old}→{cast.new} {cast.cause}" + f" ({cast.by})" * bool(cast.by) for cast in row.casts),
     ]
     return "; ".join(filter(None, notes))
 
