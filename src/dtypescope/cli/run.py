@@ -1,0 +1,127 @@
+"""`dtypescope run`: trace an unmodified script, in one process or in every rank of a launcher."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dtypescope.cli.console import FAULT, HEALTHY, Console
+from dtypescope.cli.reporting import report_trace
+from dtypescope.data.ranks import launched_rank, rank_file
+from dtypescope.errors import DtypescopeError
+from dtypescope.result import Trace, load, unfinished
+
+RANKS_FOLDER = Path("dtypescope-traces")
+_WAIT_FOR_RANKS = 30.0  # seconds; a rank on another machine may never write where rank 0 can see
+
+
+class _Traced(SystemExit):
+    """Ends the script once the trace is complete. Neither `except Exception` nor the recorder calls it a failure."""
+
+
+def main(args: argparse.Namespace, console: Console) -> int:
+    argv = _script_argv(args)
+    rank, ranks = launched_rank()
+    folder = _ranks_folder(args.out, ranks)
+    if folder is not None:
+        rank_file(folder, rank).unlink(missing_ok=True)  # or rank 0 could take an earlier run's for this one's
+    trace = _trace(argv, args, folder)
+    if folder is None and args.out:
+        trace.save(args.out)
+    if rank == 0 and (saved := folder or args.out):
+        console.progress(f"The trace is saved. To open it again: dtypescope show {saved}")
+    if trace.error and trace.error.type == "KeyboardInterrupt":
+        raise KeyboardInterrupt
+    if not trace.params and not trace.error:
+        raise DtypescopeError(
+            f"{argv[0]} ended without running a model in this process. "
+            "If it starts other processes, use a launcher: torchrun -m dtypescope run SCRIPT."
+        )
+    if rank > 0:
+        if trace.error is None:
+            return HEALTHY  # rank 0 judges for all; a launcher would stop it if this one failed first
+        console.progress(f"Rank {rank} failed. To see every rank: dtypescope show {folder}\n{trace}")
+        return FAULT
+    if folder is not None and ranks > 1:
+        _wait_for([rank_file(folder, other) for other in range(ranks)], 0 if trace.error else _WAIT_FOR_RANKS)
+        trace = load(folder)
+    return report_trace(trace, args, console)
+
+
+def _script_argv(args: argparse.Namespace) -> list[str]:
+    script, *rest = args.script[args.script[:1] == ["--"] :] or [""]
+    if not script:
+        raise DtypescopeError("Name the script to run: dtypescope run train.py ARGS...")
+    if not args.module and not Path(script).exists():
+        raise DtypescopeError(f"There is no script {script}. Give a .py file without `python`, or a module after -m.")
+    return [script, *([] if args.local_rank is None else [f"--local_rank={args.local_rank}"]), *rest]
+
+
+def _ranks_folder(out: Path | None, ranks: int) -> Path | None:
+    """Absolute, because the script may change the working directory."""
+    if out is None or out.suffix != ".json":
+        folder = out or (RANKS_FOLDER if ranks > 1 else None)
+        return folder and folder.expanduser().resolve()
+    if ranks > 1:
+        raise DtypescopeError(f"Each of the {ranks} ranks writes its own file, so --out must be a folder, not {out}.")
+    return None
+
+
+def _trace(argv: list[str], args: argparse.Namespace, folder: Path | None) -> Trace:
+    from dtypescope.tracing import DEFAULT_UPDATES, record_into
+
+    def stop() -> None:
+        raise _Traced
+
+    trace = unfinished()
+    with _as_python_would(argv, is_module=args.module):
+        if args.module and importlib.util.find_spec(argv[0].partition(".")[0] or "?") is None:
+            raise DtypescopeError(f"There is no module {argv[0]}. Check its name, or give a file without -m.")
+        try:
+            with record_into(trace, None, args.hardware, args.steps or DEFAULT_UPDATES, stop, save_to=folder):
+                if args.module:
+                    runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+                else:
+                    runpy.run_path(argv[0], run_name="__main__")
+        except BaseException as error:
+            if not hasattr(trace, "ops"):
+                raise
+            _print_as_python_would(error)
+    return trace
+
+
+@contextmanager
+def _as_python_would(argv: list[str], *, is_module: bool) -> Iterator[None]:
+    before = sys.argv, sys.path[:], Path.cwd()
+    sys.argv = list(argv)
+    sys.path.insert(0, str(Path.cwd() if is_module else Path(argv[0]).resolve().parent))
+    try:
+        yield
+    finally:
+        sys.argv, sys.path[:] = before[:2]
+        os.chdir(before[2])  # --out and --html are relative to where the command was typed
+
+
+def _print_as_python_would(error: BaseException) -> None:
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, str):
+            print(error.code, file=sys.stderr)
+        return
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+
+
+def _wait_for(files: list[Path], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not all(file.exists() for file in files) and time.monotonic() < deadline:
+        time.sleep(0.1)

@@ -1,0 +1,49 @@
+"""Runs a config's step, or the nearest one that this machine can, and says what stood in for what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dtypescope.errors import DtypescopeError, LoadError
+from dtypescope.recipe import Recipe
+from dtypescope.render.words import size
+from dtypescope.result import Trace
+from dtypescope.runner import ModelTooBig, ModelUnreachable, Session, estimate
+
+LARGE_STEP = 4 * 2**30  # bytes; a fix search takes the step many times
+
+
+def run_nearest(
+    session: Session, recipe: Recipe, progress: Callable[[str], None], *, may_shrink: bool
+) -> tuple[Trace, list[str]]:
+    said: list[str] = []
+    if may_shrink and (peak := _peak(recipe)) > LARGE_STEP:
+        recipe = recipe.replace(miniature=True)
+        said.append(f"The real step needs about {size(peak)}, so a miniature stands in. --no-miniature runs it whole.")
+    while True:  # each refusal takes one thing away
+        try:
+            return session.run(recipe, progress), said
+        except (ModelTooBig, ModelUnreachable) as refusal:
+            if refusal.offer == recipe or not (may_shrink or recipe.miniature):
+                raise
+            why = "is too big for this machine" if isinstance(refusal, ModelTooBig) else "can't be reached"
+            like = "of its architecture" if refusal.offer.model == recipe.model else f"({refusal.offer.model})"
+            progress(str(refusal))
+            said.append(f"{recipe.model} {why}, so a built-in miniature {like} stands in.")
+            recipe = refusal.offer
+        except LoadError as refusal:
+            if recipe.engine == "off":
+                raise
+            said.append(f"One process stands in for {recipe.engine}, whose own faults can't show. {refusal}")
+            # DeepSpeed updates fp32 master weights, whatever the model's dtype.
+            upcast = recipe.upcast_trainable or recipe.engine.startswith("zero")
+            recipe = recipe.replace(engine="off", upcast_trainable=upcast)
+
+
+def _peak(recipe: Recipe) -> int:
+    if recipe.miniature or str(recipe.model).startswith("tiny:"):
+        return 0
+    try:
+        return estimate(recipe.replace(engine="off")).peak_bytes
+    except DtypescopeError:  # running it gives the reason, and an offer
+        return 0
