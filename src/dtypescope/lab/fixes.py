@@ -16,7 +16,7 @@ from dtypescope.recipe import Recipe
 from dtypescope.render.markup import Child, el
 from dtypescope.render.memory import meter_html
 from dtypescope.render.origin import change_words
-from dtypescope.render.parts import aside, disclosure, flagged, heading, table, with_code
+from dtypescope.render.parts import disclosure, flagged, heading, table, with_code
 from dtypescope.render.triage import diff_html
 from dtypescope.result import Trace
 
@@ -33,10 +33,11 @@ class Fixes:
         self._status, self._bench, self._importer, self._show = status, bench, importer, show
         self._broken: Trace | None = None  # the run that `_attempts` were made for
         self._attempts: tuple[Attempt, ...] = ()
-        apply = kit.button("Apply and re-run", status.guard(self._apply_best), primary=True)
-        survey = kit.button("List the fixes", status.guard(self._search), tooltip="Run each fix, and apply none")
-        self._buttons = kit.row(apply, survey, tight=True)
-        self._list = w.VBox()
+        line = kit.status_line()
+        apply = kit.button("Apply and re-run", status.guard(self._apply_best, line=line), primary=True)
+        survey = kit.button("List the fixes", status.guard(self._search, line=line), tooltip="Run each, and apply none")
+        self._buttons = kit.row(apply, survey, line, tight=True)
+        self._list = kit.classed(w.VBox(), "drawer")
         self.widget = w.VBox([self._buttons, self._list])
         self.refresh()
 
@@ -47,6 +48,7 @@ class Fixes:
         if not any(trace is run for run in (self._broken, *(attempt.trace for attempt in self._attempts))):
             self._broken, self._attempts = None, ()
         kit.refill(self._list, self._rows() if self._broken else ())
+        kit.reveal(self._list, self._broken is not None)
 
     def _search(self) -> None:
         trace, recipe = self._bench.trace, self._bench.recipe
@@ -74,11 +76,12 @@ class Fixes:
             use.disabled = applied
             title = el("div.para", flagged("ok"), " ", el("b.mono", self._changes(attempt)))
             summary = [title, el("div.para", "Peak memory: ", _memory(attempt)) if attempt.memory else None]
-            rows.append(kit.classed(w.HBox([use, kit.panel(summary, self._diff(attempt))]), "item"))
+            rows.append(kit.item(use, summary, self._diff(attempt)))
         if rejected:
+            in_sight = self._bench.trace is self._broken  # until a fix is applied
             tried = ([el("span.mono", self._changes(a)), _memory(a), with_code(a.rejected or "")] for a in rejected)
             found = table(("change", "peak memory", "why not"), tried)
-            rows.append(kit.panel(disclosure(f"{len(rejected)} tried and rejected", found, opened=len(rejected) < 7)))
+            rows.append(kit.panel(disclosure(f"{len(rejected)} tried and rejected", found, opened=in_sight)))
         return rows
 
     def _changes(self, attempt: Attempt) -> str:
@@ -87,14 +90,12 @@ class Fixes:
 
     def _diff(self, attempt: Attempt) -> Child:
         original = self._importer.original
-        if original is None or original.provenance is None:
+        if original is None:
             return None
         from dtypescope.recipe.configs import framework_diff
 
-        # The card and the miniature are how the Lab ran it, and no part of the user's fix.
-        lab_only = {name: getattr(original, name) for name in ("model", "hardware", "miniature")}
-        diff = framework_diff(original, attempt.recipe.replace(**lab_only))
-        return [aside(f"For {', '.join(original.provenance.frameworks)}:"), diff_html(diff)] if diff else None
+        diff = framework_diff(original, attempt.recipe)
+        return diff_html(diff) if diff else None
 
 
 def _memory(attempt: Attempt) -> Child:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import ipywidgets as w
 
@@ -11,28 +12,29 @@ from dtypescope.lab import kit
 from dtypescope.lab.controls import Controls
 from dtypescope.lab.status import Status
 from dtypescope.recipe import Recipe
-from dtypescope.render.parts import aside
-from dtypescope.render.triage import provenance_html
+from dtypescope.render.parts import aside, heading, with_code
+from dtypescope.render.triage import candidate_html, provenance_html
 
 _PLACEHOLDER = (
     "Paste an axolotl, LLaMA-Factory, DeepSpeed, accelerate, peft or TrainingArguments config, or a traceback. "
     "Put several configs in ``` fences."
 )
+_CANDIDATES = "Candidates, not findings: nothing was run. The likeliest is first."
 _LOG_SUFFIXES = (".log", ".out", ".err")
 
 
 class Importer:
-    def __init__(self, status: Status, controls: Controls, adopt: Callable[[Recipe], object]) -> None:
-        self._status, self._controls, self._adopt = status, controls, adopt
-        self._text = kit.classed(w.Textarea(placeholder=_PLACEHOLDER, rows=6, layout={"width": "99%"}), "code")
+    def __init__(self, status: Status, controls: Controls, start: Callable[[Recipe], object]) -> None:
+        self._status, self._controls, self._start = status, controls, start
+        self._text = kit.classed(w.Textarea(placeholder=_PLACEHOLDER, rows=5, layout={"width": "99%"}), "code")
         self._upload_box = kit.row(tight=True)
-        self._origins = w.HTML()
+        self.origins = w.HTML()
         self._candidates = w.VBox()
         self._read: Recipe | None = None
         config = kit.button("Read config", status.guard(self._read_pasted), primary=True)
         log = kit.button("Explain log", status.guard(lambda: self._explain(self._pasted())))
         buttons = kit.row(config, log, self._upload_box, tight=True)
-        self.widget = kit.classed(w.VBox([self._text, buttons, self._origins, self._candidates]), "drawer")
+        self.widget = kit.classed(w.VBox([self._text, buttons, self._candidates]), "drawer")
         self._new_upload()
 
     @property
@@ -47,7 +49,7 @@ class Importer:
 
     def refresh(self) -> None:
         original = self.original
-        kit.write(self._origins, original and provenance_html(original, self._controls.recipe))
+        kit.write(self.origins, original and provenance_html(original, self._controls.recipe))
 
     def _new_upload(self) -> None:
         """ipywidgets 7 can't empty a FileUpload, and an unemptied one ignores the same file twice."""
@@ -61,6 +63,7 @@ class Importer:
         return str(self._text.value)
 
     def _read_pasted(self) -> None:
+        kit.refill(self._candidates, ())
         self._read_configs({"the paste": self._pasted()})
 
     def _read_files(self, files: dict[str, bytes]) -> None:
@@ -68,7 +71,7 @@ class Importer:
 
         self._new_upload()
         texts = {name: decode(data, name) for name, data in files.items()}
-        if logs := [texts.pop(name) for name in files if name.lower().endswith(_LOG_SUFFIXES)]:
+        if logs := [texts.pop(name) for name in files if _is_log(name, texts[name])]:
             self._explain("\n".join(logs))
         if texts:
             self._read_configs(texts)
@@ -77,11 +80,20 @@ class Importer:
         from dtypescope.recipe.configs import read_text
 
         # No config names a card, so the one chosen here stays.
-        self._adopt(read_text(texts).replace(hardware=self._controls.recipe.hardware))
+        self._start(read_text(texts).replace(hardware=self._controls.recipe.hardware))
 
     def _explain(self, log: str) -> None:
         from dtypescope.diagnose.logs import read_log
 
-        panel = w.HTML()
-        kit.write(panel, aside(str(read_log(log))))
-        kit.refill(self._candidates, [panel])
+        reading = read_log(log)
+        rows = [kit.panel(heading(_CANDIDATES))] if reading.candidates else []
+        for candidate in reading.candidates:
+            example = partial(self._start, candidate.recipe) if candidate.recipe else lambda: None
+            run = kit.button("Show me", self._status.guard(example), tooltip="Run a small example of this fault")
+            run.layout.visibility = None if candidate.recipe else "hidden"
+            rows.append(kit.item(run, candidate_html(candidate)))
+        kit.refill(self._candidates, [*rows, kit.panel(aside(with_code(note)) for note in reading.notes)])
+
+
+def _is_log(name: str, text: str) -> bool:
+    return name.lower().endswith(_LOG_SUFFIXES) or "Traceback (most recent call last)" in text

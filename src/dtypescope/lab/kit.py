@@ -15,7 +15,7 @@ Widget = Any  # ipywidgets has no type information
 _ACCENT = "#1a6fb5"
 _RULE = tint(GREY, 0.35)
 _STYLE = f"""
-&{{max-width:1090px;overflow:visible;font-family:{SANS};--jp-widgets-font-size:13px}}
+&{{max-width:1080px;overflow:visible;font-family:{SANS};--jp-widgets-font-size:13px}}
 & .widget-box{{overflow:visible}}
 & .widget-html,& .widget-html-content{{min-width:0;max-width:100%;margin:0;line-height:normal}}
 & .ds-controls{{flex-flow:row wrap;align-items:center;gap:4px 16px;margin:2px 0}}
@@ -28,6 +28,7 @@ _STYLE = f"""
 & .widget-button,& .widget-toggle-button,& .widget-upload{{width:auto;padding:0 11px;border-radius:4px;
 font-family:inherit;background:{tint(GREY, 0.17)};box-shadow:none}}
 & .widget-toggle-buttons{{display:flex;flex-direction:row;align-items:center;height:auto}}
+& .widget-toggle-buttons>.widget-label{{margin:0 8px 0 2px}}
 & .widget-toggle-buttons>div{{display:flex;flex-wrap:wrap;gap:1px}}
 & .widget-toggle-buttons .widget-toggle-button{{margin:0;border-radius:0}}
 & .widget-toggle-buttons .widget-toggle-button:first-child{{border-radius:4px 0 0 4px}}
@@ -42,15 +43,18 @@ position:relative}}
 & .ds-result{{margin-top:4px;padding-top:8px;border-top:1px solid {_RULE}}}
 & .ds-tabs{{margin:6px 0 4px;border-bottom:1px solid {_RULE}}}
 & .ds-tabs.ds-tabs .widget-toggle-button{{background:none;border-radius:4px 4px 0 0;height:32px;
+border-bottom:3px solid transparent;
 color:var(--jp-ui-font-color1,var(--colab-primary-text-color,inherit))}}
 & .ds-tabs.ds-tabs .widget-toggle-button.mod-active{{font-weight:600;background:{tint(TONES["info"], 0.14)};
 border-bottom:3px solid {TONES["info"]}}}
-& .ds-item{{gap:8px;align-items:baseline}}
+& .ds-item{{gap:8px;align-items:baseline;margin:3px 0}}
 & .ds-item>.widget-button{{flex:none;min-width:72px}}
 & .ds-item>.widget-html{{flex:1}}
+& .ds-drawer .ds-heading{{margin-top:4px}}
 & .ds-stale{{opacity:.55;transition:opacity .2s .3s}}
 & .ds-code textarea{{font-family:{MONO};font-size:12px}}
 & .ds-status{{flex:1 1 160px}}
+& .ds-tight>.ds-status{{margin-left:10px}}
 & .ds-status [role]{{white-space:nowrap;overflow:hidden;text-overflow:ellipsis}}
 & .ds-busy:before{{content:"";display:inline-block;width:8px;height:8px;margin:0 7px -1px 0;border-radius:50%;
 border:2px solid {_RULE};border-top-color:{TONES["info"]};animation:ds-spin .8s linear infinite}}
@@ -83,6 +87,11 @@ def button(label: str, on_click: Callable[..., object], *, primary: bool = False
     return made
 
 
+def item(action: Widget, *children: Child) -> Widget:
+    """A button, and beside it what it acts on."""
+    return classed(w.HBox([action, panel(*children)]), "item")
+
+
 def write(panel: Widget, *children: Child) -> None:
     """Sets an HTML widget's content. Plain strings stay text."""
     panel.value = str(themed(*children)) if any(children) else ""
@@ -93,6 +102,10 @@ def panel(*children: Child) -> Widget:
     made = w.HTML()
     write(made, *children)
     return made
+
+
+def status_line() -> Widget:
+    return classed(w.HTML(), "status")
 
 
 def reveal(widget: Widget, shown: bool) -> None:

@@ -35,7 +35,7 @@ class Lab(w.VBox):  # type: ignore[misc]
         self._status = status = Status(self._start)
         self._bench = Bench(status.progress)
         self._controls = controls = Controls(recipe, status.guard(self._changed))
-        self._importer = Importer(status, controls, self._adopt)
+        self._importer = Importer(status, controls, self._start)
         self._fixes = Fixes(status, self._bench, self._importer, self._open)
         self._tabs = Tabs(status, self._bench, controls, self._open)
         self._summary, self._context = w.HTML(), w.HTML()
@@ -56,6 +56,7 @@ class Lab(w.VBox):  # type: ignore[misc]
             kit.row(kit.row(*drawers, tight=True), kit.row(run, self._live, tight=True), status.line),
             controls.more,
             self._importer.widget,
+            self._importer.origins,
             kit.classed(w.VBox([status.widget, self._result]), "result"),
         ]
         kit.classed(self, "lab")
@@ -130,10 +131,6 @@ class Lab(w.VBox):  # type: ignore[misc]
             self._status.progress(f"Preparing “{title}”")
             self._controls.show(PRESETS[title]())
             self._run()
-
-    def _adopt(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self._changed()
 
     def _start(self, recipe: Recipe) -> None:
         self.recipe = recipe

@@ -21,7 +21,7 @@ class Status:
     """`line` says what is going on, and `widget` what went wrong."""
 
     def __init__(self, take_offer: Callable[[Recipe], object]) -> None:
-        self.line = kit.classed(w.HTML(), "status")
+        self.line = self._speaking = kit.status_line()
         self._notice = w.HTML()
         self._offered: Recipe | None = None
         self._offer = kit.button("", self.guard(lambda: self._offered and take_offer(self._offered)), primary=True)
@@ -32,7 +32,7 @@ class Status:
         self._clear()
 
     def progress(self, words: str) -> None:
-        kit.write(self.line, el("div.busy", words, role="status"))
+        kit.write(self._speaking, el("div.busy", words, role="status"))
 
     def remind(self, words: str) -> None:
         """Sets what the line says while nothing is running."""
@@ -40,12 +40,18 @@ class Status:
         if not self._depth:
             kit.write(self.line, words and el("div", flagged("info"), " ", words, role="status"))
 
-    def guard(self, action: Callable[[], object], *, clears: bool = True) -> Callable[..., None]:
-        """`action` as a widget's callback."""
+    def guard(
+        self, action: Callable[[], object], *, clears: bool = True, line: kit.Widget | None = None
+    ) -> Callable[..., None]:
+        """`action` as a widget's callback. A button far from the controls has a `line` of its own for progress."""
 
         def reported() -> None:
+            usual, self._speaking = self._speaking, line or self._speaking
             with self.reporting(clears=clears):
                 action()
+            self._speaking = usual
+            if line is not None:
+                kit.write(line)
 
         return lambda *_: kernel.as_a_cell(reported)
 

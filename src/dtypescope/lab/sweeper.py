@@ -38,8 +38,9 @@ class Sweeper:
         self._across = w.Dropdown(options=list(_AXES), value="amp", description="Across", layout={"width": "auto"})
         self._grid = w.GridBox()
         self._caption = kit.panel(aside("Runs every combination of two settings, with the rest as they are above."))
-        start = kit.button("Run sweep", status.guard(self._run), primary=True)
-        self.widget = w.VBox([kit.row(self._down, self._across, start), self._grid, self._caption])
+        line = kit.status_line()
+        start = kit.button("Run sweep", status.guard(self._run, line=line), primary=True)
+        self.widget = w.VBox([kit.row(self._down, self._across, start, line), self._grid, self._caption])
 
     def _run(self) -> None:
         down, across = self._down.value, self._across.value

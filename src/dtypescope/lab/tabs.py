@@ -43,10 +43,11 @@ class Tabs:
         self._against.index = 0
         self._measured: Comparison | None = None
         pin = kit.button("Pin this run", status.guard(self._pin))
-        measure = kit.button("Measure gradient error", status.guard(self._measure), tooltip="Runs again, beside fp32")
+        line = kit.status_line()
+        measure = kit.button("Measure gradient error", status.guard(self._measure, line=line))
         self._tools = {
             "gradients": kit.row(self._search),
-            "compare": kit.row(self._against, kit.row(pin, measure, tight=True)),
+            "compare": kit.row(self._against, kit.row(pin, measure, tight=True), line),
             "sweep": Sweeper(status, bench, controls, show).widget,
         }
         for control in (self._tabs, self._search, self._against):
@@ -83,6 +84,7 @@ class Tabs:
             return aside("Pin this run, or change a setting: the two runs will be compared here.")
         roles = f"A is {self._against.value}, and B is this one." if baseline else "A and B are both this run."
         if measured is None and baseline is not None:
+            self._status.progress("Comparing")
             cheap = all(run.environment.miniature and run.engine is None for run in (baseline, trace))
             self._measured = measured = compare(baseline, trace, gradient_errors=cheap)
         return join([aside(roles), measured and comparison_html(measured)])
@@ -111,11 +113,10 @@ class Tabs:
 
 def _share(trace: Trace) -> Markup:
     markdown = trace.to_markdown()
+    page = _download("dtypescope.html", "text/html", trace.to_html())
     return join(
         [
-            el(
-                "div.para", "The whole report as one file: ", _download("dtypescope.html", "text/html", trace.to_html())
-            ),
+            el("div.para", "The whole report as one file: ", page),
             el("div.para", "Markdown for a bug report (a click selects it all):"),
             el("div", block(markdown), style="user-select:all", tabindex=0),
             aside("Both give the versions and hardware, and leave out home directories, tokens and training text."),

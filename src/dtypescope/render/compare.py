@@ -12,11 +12,11 @@ from markupsafe import Markup
 
 from dtypescope.data import Facts, Finding, Memory
 from dtypescope.render.markup import Child, el
-from dtypescope.render.origin import obtained, subject
-from dtypescope.render.parts import aside, chips, flagged, heading, table
+from dtypescope.render.origin import obtained, subject, value_words
+from dtypescope.render.parts import aside, chips, flagged, heading, table, with_code
 from dtypescope.render.sweep import aligned
 from dtypescope.render.theme import SYMBOLS, inlined, themed
-from dtypescope.render.words import clipped, counted, number, printable, share, size, spans
+from dtypescope.render.words import number, printable, share, size, spans
 
 LARGE_ERROR = 0.1  # rounding to half precision usually costs a few percent at most
 _MOST_ROWS = 40
@@ -97,11 +97,11 @@ def comparison_html(contrast: Contrast) -> Markup:
             return value
         return flagged(*value) if isinstance(value, _Flag) else chips(value.names)
 
-    parts = (
-        [heading(title), table(headers, ([*map(entry, row)] for row in rows)) if rows else None, map(aside, remarks)]
-        for title, headers, rows, remarks in _sections(contrast)
-    )
-    return themed(inlined(el("div", parts)))
+    def panel(section: _Section) -> Markup:
+        found = table(section.headers, ([*map(entry, row)] for row in section.rows)) if section.rows else None
+        return el("div.panel", heading(section.title), found, (aside(with_code(line)) for line in section.remarks))
+
+    return themed(inlined(el("div", map(panel, _sections(contrast)))))
 
 
 def comparison_text(contrast: Contrast) -> str:
@@ -118,7 +118,7 @@ def comparison_text(contrast: Contrast) -> str:
 
 
 def _sections(contrast: Contrast) -> Iterator[_Section]:
-    for lay_out in (_outcomes, _settings, _divergence, _gradients, _errors, _memory):
+    for lay_out in (_outcomes, _settings, _divergence, _gradients, _memory, _errors):
         yield lay_out(contrast)
 
 
@@ -140,14 +140,8 @@ def _outcomes(contrast: Contrast) -> _Section:
 def _settings(contrast: Contrast) -> _Section:
     if contrast.a.recipe is None or contrast.b.recipe is None:
         return _Section("Settings", remarks=["A trace of your own code has no recipe, so settings can't be compared."])
-    rows = [[name, *(_value(name, value) for value in pair)] for name, pair in contrast.settings.items()]
+    rows = [[name, *(value_words(name, value) for value in pair)] for name, pair in contrast.settings.items()]
     return _Section("Settings that differ", ["", "A", "B"], rows, [] if rows else ["None."])
-
-
-def _value(name: str, value: Any) -> str:
-    if name == "text":  # reports get shared, and training text mustn't be
-        return counted(len(value), "text") if value else "built-in"
-    return clipped((", ".join(value) or "none") if isinstance(value, tuple) else str(value), 80)
 
 
 def _divergence(contrast: Contrast) -> _Section:

@@ -13,6 +13,7 @@ from dtypescope.render.words import share, size
 
 _WIDTH, _LEFT, _BARS, _ROW = 720, 104, 330, 24
 _METHODS = {"measured": "measured", "estimated": "estimated", "partial": "a lower bound"}
+_TIGHT = 0.9  # of a card; CUDA and its allocator need the rest
 LEFT_OUT = "These are tensors only: the CUDA context, the allocator's cache and kernels' workspaces come on top."
 
 
@@ -45,7 +46,8 @@ def fit(memory: Memory, card: Card | None) -> tuple[str, str]:
     capacity = f"the {card.name}'s {size(card.memory_bytes)}"
     if memory.peak_bytes > card.memory_bytes:
         return "error", f"{peak}: more than {capacity}"
-    return "ok", f"{peak}: {share(memory.peak_bytes / card.memory_bytes)} of {capacity}"
+    tone = "warning" if memory.peak_bytes > _TIGHT * card.memory_bytes else "ok"
+    return tone, f"{peak}: {share(memory.peak_bytes / card.memory_bytes)} of {capacity}"
 
 
 def meter_html(memory: Memory, card: Card | None) -> Markup:

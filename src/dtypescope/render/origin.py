@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from dtypescope.data import Facts
 from dtypescope.recipe import Recipe, differences
-from dtypescope.render.words import counted, size
+from dtypescope.render.words import clipped, counted, size
 
 
 def subject(facts: Facts) -> str:
@@ -47,6 +49,13 @@ def caveats(facts: Facts) -> list[str]:
 
 def versions(facts: Facts) -> str:
     return ", ".join(f"{name} {version}" for name, version in facts.environment.versions.items())
+
+
+def value_words(setting: str, value: Any) -> str:
+    """A setting's value in a table. Tables get shared, and training text mustn't be."""
+    if setting == "text":
+        return f"({counted(sum(map(len, value)), 'character')})" if value else "built-in"
+    return clipped(("+".join(value) or "none") if isinstance(value, tuple) else str(value), 80)
 
 
 def change_words(old: Recipe, new: Recipe) -> str:

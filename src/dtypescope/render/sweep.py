@@ -12,10 +12,10 @@ from dtypescope.data import Facts, Finding
 from dtypescope.recipe import Recipe
 from dtypescope.render.drawing import MONO_WIDTH, Box, Drawing
 from dtypescope.render.markup import el
-from dtypescope.render.origin import obtained
+from dtypescope.render.origin import obtained, value_words
 from dtypescope.render.parts import aside, flagged, heading, table
 from dtypescope.render.theme import SYMBOLS, TONES, inlined, themed
-from dtypescope.render.words import clipped, counted, printable
+from dtypescope.render.words import counted, printable
 
 
 class Diagnosed(Protocol):
@@ -59,7 +59,7 @@ def outcome(cell: Cell[Any]) -> Outcome:
 
 
 def setting_words(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={_value(name, value)}" for name, value in settings.items())
+    return ", ".join(f"{name}={value_words(name, value)}" for name, value in settings.items())
 
 
 def sweep_html(grid: Grid[Any]) -> Markup:
@@ -111,13 +111,9 @@ def _matrix(grid: Grid[Any]) -> tuple[list[str], list[tuple[list[str], list[Outc
     count = len(grid.axes[across])
     headers = [*down, *(setting_words({across: value}) for value in grid.axes[across])]
     rows = [grid.cells[start : start + count] for start in range(0, len(grid.cells), count)]
-    return headers, [([_value(name, row[0].settings[name]) for name in down], list(map(outcome, row))) for row in rows]
-
-
-def _value(name: str, value: Any) -> str:
-    if name == "text":  # a matrix gets shared, and training text mustn't be
-        return f"({counted(sum(map(len, value)), 'character')})" if value else "built-in"
-    return clipped(("+".join(value) or "none") if isinstance(value, tuple) else str(value), 60)
+    return headers, [
+        ([value_words(name, row[0].settings[name]) for name in down], list(map(outcome, row))) for row in rows
+    ]
 
 
 def _marked(found: Outcome) -> str:

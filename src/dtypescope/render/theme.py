@@ -63,6 +63,7 @@ _CLASSES = {
     "border-radius:5px 5px 0 0;font-size:12px",
     "arrow": "padding:5px 2px;width:12px;text-align:center;vertical-align:top;opacity:0.5",
     "idle": f"opacity:0.55;border-style:dashed;border-color:{GREY}",
+    "panel": "display:inline-block;vertical-align:top;width:490px;max-width:100%;padding-right:24px",
     "section": f"margin:6px 0;padding:6px 0 0;border-top:1px solid {_RULE}",
     "still": "max-width:100%",
     "live": "display:none",

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from markupsafe import Markup
 
 from dtypescope.recipe import Origin, Recipe
 from dtypescope.render.markup import Child, el, join
-from dtypescope.render.parts import aside, block, card, flagged, table
+from dtypescope.render.origin import value_words
+from dtypescope.render.parts import aside, block, card, disclosure, flagged, table, with_code
 
-
-def setting_words(value: object) -> str:
-    """A setting's value as the Lab's controls spell it."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return ", ".join(value) or "none" if isinstance(value, tuple) else str(value)
+if TYPE_CHECKING:
+    from dtypescope.diagnose.logs import Candidate
 
 
 def provenance_html(read: Recipe, current: Recipe) -> Markup:
@@ -23,19 +22,37 @@ def provenance_html(read: Recipe, current: Recipe) -> Markup:
 
     def row(origin: Origin) -> list[Child]:
         value, now = getattr(read, origin.setting), getattr(current, origin.setting)
-        changed = None if value == now else [" ", flagged("info", f"now {setting_words(now)}")]
-        place = ":".join(str(part) for part in (origin.file, origin.line) if part)
-        return [el("span.mono", origin.setting), [el("b", setting_words(value)), changed], origin.reason, place]
+        changed = None if value == now else [" ", flagged("info", f"now {value_words(origin.setting, now)}")]
+        place = ", line ".join(str(part) for part in (origin.file, origin.line) if part)
+        return [
+            el("span.mono", origin.setting),
+            [el("b", value_words(origin.setting, value)), changed],
+            origin.reason,
+            el("span.muted", place),
+        ]
 
     found = read.provenance
     unmodelled = el("span.mono", ", ".join(found.unmodelled))
+    title = [el("b", f"Read as {', '.join(found.frameworks) or 'a config'}"), ": where each setting came from"]
+    origins = disclosure(
+        title,
+        table(("setting", "value", "why", "where"), map(row, found.origins)),
+        el("div.para", el("b", "Not modelled: "), unmodelled) if found.unmodelled else None,
+        (aside(with_code(note)) for note in found.notes),
+        opened=True,
+    )
+    conflicts = (card("warning", "The configs disagree", el("div.para", with_code(why))) for why in found.conflicts)
+    return join([conflicts, origins])
+
+
+def candidate_html(candidate: Candidate) -> Markup:
+    """A rule that could explain a log, and how to tell whether it does."""
     return join(
         [
-            el("div.para", el("b", f"Read as {', '.join(found.frameworks)}.")) if found.frameworks else None,
-            (card("warning", "The settings contradict each other", el("div.para", why)) for why in found.conflicts),
-            table(("setting", "value", "where it came from", ""), map(row, found.origins)),
-            el("div.para", el("b", "Not modelled: "), unmodelled) if found.unmodelled else None,
-            map(aside, found.notes),
+            el("div.para", el("b", with_code(candidate.title)), " ", el("span.muted.small", candidate.rule)),
+            el("div.para.muted", f"Line {candidate.line}: ", el("span.mono", candidate.evidence)),
+            el("div.para", "To tell: ", with_code(candidate.tell_apart)),
+            disclosure("a script that shows it", block(candidate.snippet)) if candidate.snippet else None,
         ]
     )
 
