@@ -1,4 +1,5 @@
 import torch
+from accelerate import Accelerator
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtypescope import emulate
@@ -8,6 +9,17 @@ from dtypescope.recipe import CARDS
 def on_card(name="T4"):
     """The emulation, even on a machine with a GPU."""
     return emulate.behave_as(emulate.Hardware(torch.device("cpu"), card=CARDS[name], emulated=True))
+
+
+def everything_touched():
+    owners = [torch, torch.cuda, torch.cuda.amp.common, torch.amp.autocast_mode, torch.autocast, torch.amp.GradScaler]
+    attributes = [
+        {name: value for name, value in vars(owner).items() if callable(value) or isinstance(owner, type)}
+        for owner in (*owners, Accelerator)
+    ]
+    flags = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")]
+    kernels = [torch._C._dispatch_dump(f"aten::{name}") for name in ("exp", "cat", "mm", "native_layer_norm")]
+    return attributes, flags, kernels
 
 
 class Watch(TorchDispatchMode):

@@ -1,10 +1,9 @@
 import pytest
 import torch
-from accelerate import Accelerator
 from torch import nn
 
 from dtypescope import emulate
-from tests.emulate.helpers import on_card
+from tests.emulate.helpers import everything_touched, on_card
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*CUDA is not available", "ignore::FutureWarning"),
@@ -135,17 +134,6 @@ def test_blocks_nest_and_each_answers_for_its_card():
         assert not torch.cuda.is_bf16_supported(including_emulation=False)
         with torch.autocast("cuda"):
             assert product().exp().dtype == FP32
-
-
-def everything_touched():
-    owners = [torch, torch.cuda, torch.cuda.amp.common, torch.amp.autocast_mode, torch.autocast, torch.amp.GradScaler]
-    attributes = [
-        {name: value for name, value in vars(owner).items() if callable(value) or isinstance(owner, type)}
-        for owner in (*owners, Accelerator)
-    ]
-    flags = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")]
-    kernels = [torch._C._dispatch_dump(f"aten::{name}") for name in ("exp", "cat", "mm", "native_layer_norm")]
-    return attributes, flags, kernels
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

@@ -3,11 +3,11 @@ import sys
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import dtypescope as ds
 from dtypescope.errors import RecipeError
+from tests.runner.helpers import UNSCALE
 
 GIB = 2**30
 LORA = {"lora": True, "load_dtype": "fp16", "amp": "fp16"}
@@ -58,14 +58,8 @@ def test_is_within_five_percent_on_a_real_checkpoint():
     assert ds.estimate(recipe).peak_bytes == pytest.approx(ds.run(recipe).memory.peak_bytes, rel=0.05)
 
 
-@pytest.fixture
-def mistral_7b(tmp_path):
-    transformers.MistralConfig().save_pretrained(tmp_path)
-    return ds.Recipe(tmp_path, **LORA, modules_to_save=("embed_tokens", "lm_head"), hardware="T4", miniature=True)
-
-
 def test_a_miniature_that_would_crash_gets_its_full_size_memory(mistral_7b):
-    memory = ds.estimate(mistral_7b)
+    memory = ds.estimate(UNSCALE.replace(model=mistral_7b, hardware="T4", miniature=True))
     copies = 2 * 32000 * 4096
     assert memory.weights["fp16"] == 2 * (7_241_732_096 + copies)
     assert memory.gradients["fp16"] == 2 * copies
@@ -82,7 +76,7 @@ def test_a_7b_step_takes_under_a_gigabyte(mistral_7b):
         "    assert ds.estimate(ds.Recipe(sys.argv[1], seq_len=2048, **settings)).method == 'estimated'\n"
         "print(pathlib.Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"
     )
-    done = subprocess.run([sys.executable, "-c", script, mistral_7b.model], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, "-c", script, mistral_7b], capture_output=True, text=True, check=True)
     assert int(done.stdout) * 1024 < 10**9
 
 

@@ -57,7 +57,9 @@ def test_keeps_experts_sparse():
 
 
 def test_keeps_a_projection_between_unequal_widths():
-    assert build(shrink(transformers.OPTConfig(hidden_size=1024, num_attention_heads=16, word_embed_proj_dim=512))).model.decoder.project_in
+    assert build(
+        shrink(transformers.OPTConfig(hidden_size=1024, num_attention_heads=16, word_embed_proj_dim=512))
+    ).model.decoder.project_in
     assert build(shrink(transformers.OPTConfig())).model.decoder.project_in is None
 
 
@@ -76,7 +78,12 @@ def test_each_call_gets_its_own_config_and_draws_no_random_numbers():
 
 @pytest.mark.parametrize(
     ("model_type", "message"),
-    [("mistrall", "Did you mean tiny:mistral"), ("", "Try tiny:mistral"), ("vit", "ds.CustomModel"), ("reformer", "is_decoder")],
+    [
+        ("mistrall", "Did you mean tiny:mistral"),
+        ("", "Try tiny:mistral"),
+        ("vit", "ds.CustomModel"),
+        ("musicgen", "can't be built"),
+    ],
 )
 def test_says_why_not(model_type, message):
     with pytest.raises(RecipeError, match=message):

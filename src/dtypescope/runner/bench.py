@@ -60,7 +60,7 @@ class Bench:
             seed_everything(recipe.seed, device)
             with explained(recipe):
                 model = self._prepared(build_custom(recipe, device), recipe, None, device)
-                return Setup(model, custom_batch(recipe, model, device), _custom_notes(recipe))
+                return Setup(model, custom_batch(recipe, model, device), _custom_notes(recipe, model))
         if _model_key(recipe) not in self._plans:
             progress(f"Reading the config of {recipe.model}")
         plan = self.blueprint(recipe)
@@ -142,10 +142,13 @@ def _notes(recipe: Recipe, *, seeded: bool) -> list[str]:
     return notes
 
 
-def _custom_notes(recipe: Recipe) -> tuple[str, ...]:
+def _custom_notes(recipe: Recipe, model: Any) -> tuple[str, ...]:
     notes = []
     if recipe.load_dtype in ("fp16", "bf16"):
-        notes.append("The batch's floating-point tensors were given the dtype of the model's first weight.")
+        if building.torch_dtype(recipe.load_dtype) in {weight.dtype for weight in model.parameters()}:
+            notes.append("The batch's floating-point tensors were given the dtype of the model's first weight.")
+        elif not recipe.upcast_trainable and recipe.quantization == "off":
+            notes.append(f"No weight is {recipe.load_dtype}: the function that builds the model ignored its dtype.")
     if recipe.miniature:
         notes.append("A CustomModel has no miniature, so it ran at its own size.")
     return tuple(notes)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +22,7 @@ def build_custom(recipe: Recipe, device: torch.device) -> Any:
     model = recipe.model.build(torch_dtype(recipe.load_dtype))
     if not isinstance(model, nn.Module):
         raise RecipeError(f"CustomModel's function returned a {type(model).__name__}. Return a torch.nn.Module.")
+    _require_new(model, recipe.model)
     if recipe.quantization != "off":
         _quantize(model, recipe)
     return model.to(device)
@@ -54,21 +58,48 @@ def moved(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
         copied = value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)
         return copied.requires_grad_(value.requires_grad)
     if isinstance(value, Mapping):
-        return {key: moved(item, device, dtype) for key, item in value.items()}
+        mapped = {key: moved(item, device, dtype) for key, item in value.items()}
+        return type(value)(mapped) if isinstance(value, UserDict) else mapped  # a tokenizer's output has attributes
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+        return dataclasses.replace(value, **moved(fields, device, dtype))
     if isinstance(value, tuple | list):
         items = [moved(item, device, dtype) for item in value]
         return getattr(type(value), "_make", type(value))(items)
     return value
 
 
-def _quantize(model: nn.Module, recipe: Recipe) -> None:
-    """Swap in bitsandbytes layers, which quantise when moved to a device. The head stays, as in transformers."""
+def quantised_layers(model: nn.Module, recipe: Recipe) -> list[str]:
+    """Every `nn.Linear` but the last: the head stays, as in transformers."""
+    names = [name for name, module in model.named_modules() if name and type(module) is nn.Linear]
+    if len(names) < 2:
+        raise RecipeError(f"{recipe.model} has no nn.Linear to quantise before its last one. Set quantization='off'.")
+    return names[:-1]
+
+
+def _require_new(model: nn.Module, custom: CustomModel) -> None:
+    """A step adds adapters and changes weights, which must not happen to a model that the user is keeping."""
+    if not inspect.isfunction(custom.build):
+        return
+    try:
+        seen = inspect.getclosurevars(custom.build)
+    except ValueError:  # one of its variables isn't assigned yet
+        return
+    weights = set(model.parameters())
+    for name, value in {**seen.globals, **seen.nonlocals}.items():
+        if isinstance(value, nn.Module) and not weights.isdisjoint(value.parameters()):
+            raise RecipeError(
+                f"CustomModel's function reuses the weights of `{name}`, which a step would change. "
+                f"Build a new model each time, or use copy.deepcopy({name})."
+            )
+
+
+def _quantize(model: Any, recipe: Recipe) -> None:
+    """Swap in bitsandbytes layers, which quantise when moved to a device."""
     import bitsandbytes as bnb
 
-    linears = [(name, module) for name, module in model.named_modules() if name and type(module) is nn.Linear]
-    if len(linears) < 2:
-        raise RecipeError(f"{recipe.model} has no nn.Linear to quantise before its last one. Set quantization='off'.")
-    for name, old in linears[:-1]:
+    for name in quantised_layers(model, recipe):
+        old = model.get_submodule(name)
         shape = (old.in_features, old.out_features, old.bias is not None)
         if recipe.quantization == "4bit":
             compute = torch_dtype(recipe.load_dtype if recipe.amp == "off" else recipe.amp)

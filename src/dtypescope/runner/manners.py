@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import random
 import traceback
@@ -30,10 +31,12 @@ def undisturbed(device: torch.device | None = None) -> Iterator[None]:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         _hide_progress_bars(stack)
+        _collect_rarely(stack)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        _leave_autocast(stack)
         try:
             yield
         except BaseException as error:
@@ -51,6 +54,23 @@ def seed_everything(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+
+
+def _leave_autocast(stack: ExitStack) -> None:
+    """`autocast(enabled=False)` wouldn't do: casts of weights are cached until the outermost autocast ends."""
+    for device in ("cpu", "cuda"):
+        stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        torch.set_autocast_enabled(device, False)
+    torch.autocast_increment_nesting()
+    while torch.autocast_decrement_nesting() > 0:
+        stack.callback(torch.autocast_increment_nesting)
+
+
+def _collect_rarely(stack: ExitStack) -> None:
+    """A run makes enough short-lived objects to set off a full collection, which costs as much as a small step."""
+    youngest, *older = gc.get_threshold()
+    stack.callback(gc.set_threshold, youngest, *older)
+    gc.set_threshold(youngest and max(youngest, 100_000), *older)
 
 
 def _hide_progress_bars(stack: ExitStack) -> None:

@@ -32,6 +32,7 @@ _BLANKS = {
 }
 _MISSING_DEFAULTS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 500000.0, "clip_qkv": 8.0}},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
 }
 

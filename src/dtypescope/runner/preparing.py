@@ -71,8 +71,7 @@ def lora_settings(model: Any, recipe: Recipe, task: str | None) -> dict[str, Any
     settings: dict[str, Any] = {"r": recipe.lora_rank}
     if task is not None:
         settings["task_type"] = TASKS[task].peft
-    if targets := _targets(model, recipe, names, task):
-        settings["target_modules"] = targets
+    settings["target_modules"] = _targets(model, recipe, names, task)
     if recipe.modules_to_save:
         _check_names("modules_to_save", recipe.modules_to_save, names)
         settings["modules_to_save"] = list(recipe.modules_to_save)
@@ -98,7 +97,7 @@ def _enable_checkpointing(model: Any, recipe: Recipe, task: str | None) -> None:
         model.enable_input_require_grads()
 
 
-def _targets(model: Any, recipe: Recipe, names: list[str], task: str | None) -> str | list[str] | None:
+def _targets(model: Any, recipe: Recipe, names: list[str], task: str | None) -> str | list[str]:
     chosen = recipe.lora_targets
     if chosen and "all-linear" not in chosen:
         # peft reads a lone string as a regular expression.
@@ -106,8 +105,12 @@ def _targets(model: Any, recipe: Recipe, names: list[str], task: str | None) -> 
             return chosen[0]
         _check_names("lora_targets", chosen, names)
         return list(chosen)
-    if not chosen and getattr(getattr(model, "config", None), "model_type", None) in PEFT_TARGETS:
-        return None
+    # peft's own choice is spelt out, because for some mixtures of experts it forgets that it has one.
+    usual = () if chosen else PEFT_TARGETS.get(getattr(getattr(model, "config", None), "model_type", None), ())
+    if isinstance(usual, str):
+        return usual
+    if present := [one for one in usual if _names_a_module(one, names)]:
+        return present
     return "all-linear" if task is not None else _custom_targets(model, recipe)
 
 
@@ -127,9 +130,13 @@ def _custom_targets(model: Any, recipe: Recipe) -> str:
     raise RecipeError(f"{recipe.model} has no linear or convolutional submodule left for LoRA. Set lora_targets.")
 
 
+def _names_a_module(ending: str, names: list[str]) -> bool:
+    return any(name == ending or name.endswith(f".{ending}") for name in names)
+
+
 def _check_names(setting: str, wanted: tuple[str, ...], names: list[str]) -> None:
     """Lists may hold alternatives for other architectures, so a name fails only if it looks misspelt or all fail."""
-    absent = [one for one in wanted if not any(name == one or name.endswith(f".{one}") for name in names)]
+    absent = [one for one in wanted if not _names_a_module(one, names)]
     leaves = list(dict.fromkeys(name.rpartition(".")[2] for name in names))
     elsewhere = {*_HEADS, *_usual_targets(), "lm_head", "embed_tokens"}
     for one in absent:
@@ -145,4 +152,4 @@ def _check_names(setting: str, wanted: tuple[str, ...], names: list[str]) -> Non
 def _usual_targets() -> Iterable[str]:
     yield from ("k_proj", "o_proj", "out_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj")
     for targets in PEFT_TARGETS.values():
-        yield from targets
+        yield from () if isinstance(targets, str) else targets

@@ -28,15 +28,17 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = [psutil.virtual_memory().available]
-    for *names, cache in _CGROUPS:
-        try:
-            limit, used, stat = (Path("/sys/fs/cgroup", name).read_text() for name in names)
-            droppable = dict(line.split() for line in stat.splitlines())[cache]
-            free.append(int(limit) - int(used) + int(droppable))
-        except (OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
-            continue
-    return min(free)
+    limits = [_cgroup_room(*names) for names in _CGROUPS]
+    return min([psutil.virtual_memory().available, *(limit for limit in limits if limit is not None)])
+
+
+def _cgroup_room(limit: str, used: str, stat: str, cache: str) -> int | None:
+    try:
+        limit, used, stat = (Path("/sys/fs/cgroup", name).read_text() for name in (limit, used, stat))
+        droppable = dict(line.split() for line in stat.splitlines())[cache]
+        return int(limit) - int(used) + int(droppable)
+    except (OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
+        return None
 
 
 def weight_bytes(model: Any, quantization: str = "off") -> int:

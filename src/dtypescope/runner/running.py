@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +16,16 @@ from dtypescope.errors import DtypescopeError, RecipeError
 from dtypescope.recipe import Recipe
 from dtypescope.record import Recorder
 from dtypescope.runner.adapters import torchao_clashes
-from dtypescope.runner.bench import Bench
-from dtypescope.runner.refusals import TORCHAO_CLASH, explained, is_stand_in
+from dtypescope.runner.bench import Bench, Setup
+from dtypescope.runner.refusals import TORCHAO_CLASH, explained, is_out_of_memory, is_stand_in
 from dtypescope.runner.step import Progress, make_optimizer, train
+
+Loop = Callable[[Progress], str | None]  # trains, and returns a note on how that went
 
 
 def require_one_process(recipe: Recipe) -> None:
     if recipe.engine != "off":
-        raise RecipeError(f"engine={recipe.engine!r} can't be launched from a recipe. Set engine='off'.")
+        raise RecipeError(f"engine={recipe.engine!r} runs in other processes, and this needs one. Set engine='off'.")
 
 
 @contextmanager
@@ -38,15 +41,25 @@ def rules_of(hardware: emulate.Hardware, recipe: Recipe, model: Any) -> Iterator
         yield notes
 
 
-def record_step(bench: Bench, recipe: Recipe, hardware: emulate.Hardware, progress: Progress) -> Facts:
+def one_process(setup: Setup, recipe: Recipe, device: torch.device) -> Loop:
+    return partial(train, setup.model, setup.batch, make_optimizer(setup.model, recipe), recipe, device)
+
+
+def record_step(
+    bench: Bench,
+    recipe: Recipe,
+    hardware: emulate.Hardware,
+    progress: Progress,
+    make_loop: Callable[[Setup, Recipe, torch.device], Loop] = one_process,
+) -> Facts:
     """An exception from the step is part of the result; bad input and interrupts propagate."""
     setup = bench.set_up(recipe, hardware.device, progress)
     with explained(recipe):
-        optimizer = make_optimizer(setup.model, recipe)
+        loop = make_loop(setup, recipe, hardware.device)
     recorder = Recorder(setup.model, updates=None)
     skips = None
-    with rules_of(hardware, recipe, setup.model) as notes, _failure_kept(recorder), recorder:
-        skips = train(setup.model, setup.batch, optimizer, recipe, hardware.device, progress)
+    with rules_of(hardware, recipe, setup.model) as notes, _failure_kept(recorder, bench), recorder:
+        skips = loop(progress)
     facts = recorder.facts
     environment = replace(
         facts.environment,
@@ -63,10 +76,12 @@ def record_step(bench: Bench, recipe: Recipe, hardware: emulate.Hardware, progre
 
 
 @contextmanager
-def _failure_kept(recorder: Recorder) -> Iterator[None]:
+def _failure_kept(recorder: Recorder, bench: Bench) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if isinstance(error, DtypescopeError) or recorder.facts.error is None:
             raise
+        if is_out_of_memory(error):
+            bench.clear()
         error.__traceback__ = None  # its frames hold the model, in a cycle with this generator's

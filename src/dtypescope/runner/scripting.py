@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-import math
-import textwrap
 from collections.abc import Iterator, Mapping
-from keyword import iskeyword
 from typing import Any
 
 import torch
@@ -18,11 +15,11 @@ from dtypescope.runner.adapters import add_lora
 from dtypescope.runner.bench import Bench
 from dtypescope.runner.blocks import repeated_blocks
 from dtypescope.runner.blueprint import TASKS, Blueprint
-from dtypescope.runner.custom import build_custom
+from dtypescope.runner.code_text import Script, call, comment
+from dtypescope.runner.custom import build_custom, quantised_layers
 from dtypescope.runner.manners import undisturbed
 from dtypescope.runner.refusals import explained, is_stand_in
 
-_WIDTH = 88
 _OPTIMIZERS = {
     "adamw": "torch.optim.AdamW(trainable, lr={lr})",
     "adamw-fused": "torch.optim.AdamW(trainable, lr={lr}, fused=True)",
@@ -33,35 +30,15 @@ _OPTIMIZERS = {
 _NOT_SETTINGS = ("model_type", "transformers_version", "architectures", "dtype", "torch_dtype", "_name_or_path")
 
 
-class _Script:
-    """Paragraphs of code, and the imports that they need."""
-
-    def __init__(self) -> None:
-        self.modules = {"torch"}
-        self.names: dict[str, set[str]] = {}
-        self.paragraphs: list[str] = []
-
-    def use(self, module: str, *names: str) -> None:
-        self.names.setdefault(module, set()).update(names)
-
-    def add(self, *lines: str | None) -> None:
-        if kept := [line for line in lines if line]:
-            self.paragraphs.append("\n".join(kept))
-
-    def __str__(self) -> str:
-        imports = [f"import {module}" for module in sorted(self.modules)]
-        imports += [f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(self.names.items())]
-        return "\n\n".join(["\n".join(imports), *self.paragraphs]) + "\n"
-
-
 def write_script(bench: Bench, recipe: Recipe) -> str:
     """Reads the model's config and tokenizer, and no weights."""
-    out = _Script()
+    out = Script()
     _device(out, recipe)
     with undisturbed(), explained(recipe):
         if isinstance(recipe.model, CustomModel):
-            _custom_model(out, recipe)
-            _prepare(out, recipe, build_custom(recipe.replace(quantization="off"), torch.device("cpu")), None)
+            model = build_custom(recipe.replace(quantization="off"), torch.device("cpu"))
+            _custom_model(out, recipe, recipe.model, model)
+            _prepare(out, recipe, model, None)
             forward = _custom_batch(out, recipe, recipe.model)
         else:
             plan = bench.blueprint(recipe)
@@ -75,32 +52,9 @@ def write_script(bench: Bench, recipe: Recipe) -> str:
     return str(out)
 
 
-def _comment(text: str) -> str:
-    return textwrap.fill(text, _WIDTH, initial_indent="# ", subsequent_indent="# ")
-
-
-def _literal(value: Any) -> str:
-    """Like `repr`, but valid Python for infinities too."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float({str(value)!r})"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
-    return f"[{', '.join(map(_literal, value))}]" if isinstance(value, list | tuple) else repr(value)
-
-
-def _call(head: str, *arguments: str, **keywords: Any) -> str:
-    """A call on one line if that fits, or else with an argument on each."""
-    parts = [*arguments]
-    for name, value in keywords.items():
-        is_plain = name.isidentifier() and not iskeyword(name)  # a config file's keys may be anything
-        parts.append(f"{name}={_literal(value)}" if is_plain else f"**{_literal({name: value})}")
-    line = f"{head}({', '.join(parts)})"
-    return line if len(line) <= _WIDTH else "\n".join([f"{head}(", *(f"    {part}," for part in parts), ")"])
-
-
-def _device(out: _Script, recipe: Recipe) -> None:
+def _device(out: Script, recipe: Recipe) -> None:
     if recipe.engine != "off":
-        out.add(_comment(f"This is one process: it leaves out the recipe's engine, {recipe.engine}."))
+        out.add(comment(f"This is one process: it leaves out the recipe's engine, {recipe.engine}."))
     if recipe.hardware == "cpu":
         out.add("device = 'cpu'")
         return
@@ -110,10 +64,10 @@ def _device(out: _Script, recipe: Recipe) -> None:
         "softmax, norms and sums in half precision, bf16 gradients can be unscaled, and half-precision products are "
         "slow. So the last digits, and rarely the outcome, can differ there."
     )
-    out.add(_comment(caveat) if differs else None, "device = 'cuda' if torch.cuda.is_available() else 'cpu'")
+    out.add(comment(caveat) if differs else None, "device = 'cuda' if torch.cuda.is_available() else 'cpu'")
 
 
-def _model(out: _Script, recipe: Recipe, plan: Blueprint, small: Any) -> None:
+def _model(out: Script, recipe: Recipe, plan: Blueprint, small: Any) -> None:
     auto = TASKS[plan.task].auto_class
     out.use("transformers", auto)
     trust = {"trust_remote_code": True} if recipe.trust_remote_code else {}
@@ -121,23 +75,23 @@ def _model(out: _Script, recipe: Recipe, plan: Blueprint, small: Any) -> None:
     options = [f"dtype={dtype!r}"]
     if settings := building.quantization_settings(plan, recipe):
         out.use("transformers", "BitsAndBytesConfig")
-        out.add(_call("quantization = BitsAndBytesConfig", **settings))
+        out.add(call("quantization = BitsAndBytesConfig", **settings))
         options += ["quantization_config=quantization", "device_map={'': device}"]
     move = None if settings else "model.to(device)"
     seed = f"torch.manual_seed({recipe.seed})"
     if small is None:
-        out.add(seed, _call(f"model = {auto}.from_pretrained", repr(plan.source), *options, **trust), move)
+        out.add(seed, call(f"model = {auto}.from_pretrained", repr(plan.source), *options, **trust), move)
         return
     out.use("transformers", "AutoConfig")
     if type(small).__module__.startswith("transformers."):
-        config = _call("config = AutoConfig.for_model", repr(small.model_type), **_config_settings(small))
+        config = call("config = AutoConfig.for_model", repr(small.model_type), **_config_settings(small))
     else:
-        config = _call("config = AutoConfig.from_pretrained", repr(plan.source), **trust, **_config_settings(small))
+        config = call("config = AutoConfig.from_pretrained", repr(plan.source), **trust, **_config_settings(small))
     out.add("# A miniature: random weights, drawn in fp32 and then loaded like a checkpoint.", config)
     out.add(
         seed,
-        _call(f"drawn = {auto}.from_config", "config", dtype=torch.float32, **trust),
-        _call(
+        call(f"drawn = {auto}.from_config", "config", dtype=torch.float32, **trust),
+        call(
             "model = type(drawn).from_pretrained", "None, config=drawn.config, state_dict=drawn.state_dict()", *options
         ),
         move,
@@ -156,20 +110,35 @@ def _config_settings(config: Any) -> dict[str, Any]:
     return changed | {name: value for name, value in full.items() if rebuilt.get(name) != value}
 
 
-def _custom_model(out: _Script, recipe: Recipe) -> None:
-    assert isinstance(recipe.model, CustomModel)
-    given = "build, batch and loss_fn" if recipe.model.loss else "build and batch"
+def _custom_model(out: Script, recipe: Recipe, custom: CustomModel, model: Any) -> None:
+    given = "build, batch and loss_fn" if custom.loss else "build and batch"
     out.add(
-        _comment(f"Define {given} first, as you gave them to CustomModel."),
+        comment(f"Define {given} first, as you gave them to CustomModel."),
         f"torch.manual_seed({recipe.seed})",
-        f"model = build({building.torch_dtype(recipe.load_dtype)}).to(device)",
-        _comment(f"The trace also swapped each nn.Linear but the last for bitsandbytes' {recipe.quantization} layer.")
-        if recipe.quantization != "off"
-        else None,
+        f"model = build({building.torch_dtype(recipe.load_dtype)})",
+        *(_custom_quantization(out, recipe, model) if recipe.quantization != "off" else ()),
+        "model.to(device)",
     )
 
 
-def _prepare(out: _Script, recipe: Recipe, model: Any, task: str | None) -> None:
+def _custom_quantization(out: Script, recipe: Recipe, model: Any) -> Iterator[str]:
+    out.modules.add("bitsandbytes as bnb")
+    yield f"for name in {quantised_layers(model, recipe)!r}:"
+    yield "    old = model.get_submodule(name)"
+    yield "    shape = old.in_features, old.out_features, old.bias is not None"
+    if recipe.quantization == "4bit":
+        compute = building.torch_dtype(recipe.load_dtype if recipe.amp == "off" else recipe.amp)
+        yield f"    new = bnb.nn.Linear4bit(*shape, compute_dtype={compute}, quant_type='nf4', device='meta')"
+        yield "    new.weight = bnb.nn.Params4bit(old.weight.data, requires_grad=False, quant_type='nf4', module=new)"
+    else:
+        yield "    new = bnb.nn.Linear8bitLt(*shape, has_fp16_weights=False, device='meta')"
+        yield "    new.weight = bnb.nn.Int8Params(old.weight.data, requires_grad=False)"
+    yield "    new.bias = old.bias"
+    yield "    model.set_submodule(name, new)"
+    yield f"model.is_loaded_in_{recipe.quantization} = True  # peft picks its layers by this"
+
+
+def _prepare(out: Script, recipe: Recipe, model: Any, task: str | None) -> None:
     changes = preparing.config_changes(model.config, task) if task else {}
     lines = [f"torch.manual_seed({recipe.seed})", *(f"model.config.{name} = {new!r}" for name, new in changes.items())]
     reentrant = recipe.checkpointing == "reentrant"
@@ -192,11 +161,11 @@ def _prepare(out: _Script, recipe: Recipe, model: Any, task: str | None) -> None
     out.add(*lines)
 
 
-def _lora(out: _Script, recipe: Recipe, model: Any, task: str | None) -> Iterator[str]:
+def _lora(out: Script, recipe: Recipe, model: Any, task: str | None) -> Iterator[str]:
     out.use("peft", "LoraConfig", "get_peft_model")
     settings = preparing.lora_settings(model, recipe, task)
     upcast = "" if recipe.upcast_adapters else ", autocast_adapter_dtype=False"
-    yield _call("lora = LoraConfig", **settings)
+    yield call("lora = LoraConfig", **settings)
     yield f"model = get_peft_model(model, lora{upcast})" + ("" if task else ".get_base_model()")
     base = "model.get_base_model()" if task else "model"
     for name, source in add_lora(model, recipe, settings)[1].items() if recipe.keep_tied else ():
@@ -205,13 +174,13 @@ def _lora(out: _Script, recipe: Recipe, model: Any, task: str | None) -> Iterato
         yield f"{base}.get_submodule({owner!r}).register_parameter({own!r}, tied)"
 
 
-def _batch(out: _Script, recipe: Recipe, plan: Blueprint, config: Any, *, has_tokenizer: bool) -> None:
+def _batch(out: Script, recipe: Recipe, plan: Blueprint, config: Any, *, has_tokenizer: bool) -> None:
     rows, length = recipe.batch_size, recipe.seq_len
     if has_tokenizer:
         out.use("transformers", "AutoTokenizer")
         trust = {"trust_remote_code": True} if recipe.trust_remote_code else {}
         lines = [
-            _call("tokenizer = AutoTokenizer.from_pretrained", repr(plan.source), **trust),
+            call("tokenizer = AutoTokenizer.from_pretrained", repr(plan.source), **trust),
             "texts = [",
             *(f"    {text!r}," for text in batch.texts_of(recipe)),
             "]",
@@ -234,26 +203,32 @@ def _batch(out: _Script, recipe: Recipe, plan: Blueprint, config: Any, *, has_to
     out.add(*lines, f"batch = {{'input_ids': tokens.to(device), 'labels': {labels}.to(device)}}")
 
 
-def _custom_batch(out: _Script, recipe: Recipe, custom: CustomModel) -> str:
+def _custom_batch(out: Script, recipe: Recipe, custom: CustomModel) -> str:
     """Returns the expression for the loss."""
     half = recipe.load_dtype in ("fp16", "bf16")
-    if isinstance(custom.batch, Mapping):
-        moved, call = "{key: move(x) for key, x in batch.items()}", "model(**batch)"
-    elif isinstance(custom.batch, tuple | list):
-        moved, call = "[move(x) for x in batch]", "model(*batch)"
-    else:
-        moved, call = "move(batch)", "model(batch)"
-    move = "x.to(device, dtype if x.is_floating_point() else None)" if half else "x.to(device)"
-    out.add("def move(x):", f"    return {move} if torch.is_tensor(x) else x")
-    out.add("def loss_in(output):", "    return output if torch.is_tensor(output) else output['loss']")
+    spread = "**" if isinstance(custom.batch, Mapping) else "*" if isinstance(custom.batch, tuple | list) else ""
+    out.add(
+        "def move(x):",
+        "    if torch.is_tensor(x):",
+        "        return x.to(device, dtype if x.is_floating_point() else None)"
+        if half
+        else "        return x.to(device)",
+        "    if hasattr(x, 'items'):",
+        "        return type(x)({key: move(item) for key, item in x.items()})",
+        "    return type(x)(map(move, x)) if type(x) in (tuple, list) else x",
+    )
+    out.add(
+        "def loss_in(output):",
+        "    return output['loss'] if hasattr(output, 'keys') else getattr(output, 'loss', output)",
+    )
     out.add(
         "dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())" if half else None,
-        f"batch = {moved}",
+        "batch = move(batch)",
     )
-    return f"loss_in({'loss_fn(model, batch)' if custom.loss else call})"
+    return "loss_in(loss_fn(model, batch))" if custom.loss else f"loss_in(model({spread}batch))"
 
 
-def _loop(out: _Script, recipe: Recipe, forward: str) -> None:
+def _loop(out: Script, recipe: Recipe, forward: str) -> None:
     if recipe.optimizer == "adamw-8bit":
         out.modules.add("bitsandbytes as bnb")
     if recipe.optimizer == "adafactor":

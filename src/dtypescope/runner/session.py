@@ -18,10 +18,11 @@ from dtypescope.runner import building, fixing, sweeping
 from dtypescope.runner.bench import Bench
 from dtypescope.runner.custom import build_custom
 from dtypescope.runner.estimate import estimate
+from dtypescope.runner.launch import launch
 from dtypescope.runner.manners import undisturbed
 from dtypescope.runner.preparing import saveable_modules
-from dtypescope.runner.refusals import explained
-from dtypescope.runner.running import record_step, require_one_process
+from dtypescope.runner.refusals import causes, explained, is_out_of_memory
+from dtypescope.runner.running import record_step
 from dtypescope.runner.scripting import write_script
 from dtypescope.runner.step import Progress, silent
 
@@ -45,10 +46,9 @@ class Session:
     def run(self, recipe: Recipe, progress: Progress | None = None) -> Trace:
         """Take and trace the recipe's step. A step that fails is a result; bad input raises."""
         recipe, progress = as_recipe(recipe), progress or silent
-        require_one_process(recipe)
         hardware = emulate.resolve(recipe.hardware)
         with self._working(hardware.device):
-            facts = record_step(self._bench, recipe, hardware, progress)
+            facts = (record_step if recipe.engine == "off" else launch)(self._bench, recipe, hardware, progress)
         _RAN_HERE[id(recipe)] = recipe
         if not recipe.miniature or not isinstance(recipe.model, str) or recipe.model.startswith("tiny:"):
             return Trace.of(facts)
@@ -93,8 +93,9 @@ class Session:
         try:
             with undisturbed(device):
                 yield
-        except (KeyboardInterrupt, MemoryError):
-            self._bench.clear()
+        except BaseException as error:
+            if not isinstance(error, Exception) or any(map(is_out_of_memory, causes(error))):
+                self._bench.clear()
             raise
         finally:
             self._bench.sweep_up()
