@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dtypescope.data import Facts, Finding, files
+from dtypescope.data import Facts, Finding, files, ranks
 from dtypescope.diagnose import diagnose
 from dtypescope.errors import CheckError, DtypescopeError
 
@@ -116,5 +116,5 @@ def complete(trace: Trace, facts: Facts) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Trace:
-    """Open a trace that `Trace.save` wrote, in this or any earlier release."""
-    return Trace.of(files.read(path))
+    """Open a trace that `Trace.save` wrote, in this or any earlier release; or merge a folder of ranks' traces."""
+    return Trace.of(ranks.read_folder(path) if Path(path).expanduser().is_dir() else files.read(path))

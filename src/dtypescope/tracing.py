@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from os import PathLike
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from dtypescope.data import Facts
 from dtypescope.errors import RecipeError
 from dtypescope.recipe import hardware_name
 from dtypescope.record import Recorder
+from dtypescope.record.engines import RankFile
 from dtypescope.result import Trace, complete, unfinished
 
 DEFAULT_UPDATES = 5
@@ -26,6 +28,7 @@ def trace(
     hardware: str | None = None,
     updates: int | None = DEFAULT_UPDATES,
     show: bool | None = None,
+    save_to: str | PathLike[str] | None = None,
 ) -> Iterator[Trace]:
     """Watch the training code inside a `with` block. Its exception propagates, and the trace is complete anyway.
 
@@ -33,11 +36,12 @@ def trace(
     hardware: a card such as "T4", to behave as on it. Without this, nothing about the run is altered.
     updates: how many optimizer steps to trace before detaching; None traces them all.
     show: whether to show the report when the block ends; by default, only in a notebook.
+    save_to: a folder in which each rank writes its trace, even if it crashes or is terminated; `load` merges them.
     """
     __tracebackhide__ = True
     result = unfinished()
     try:
-        with record_into(result, model, hardware, updates):
+        with record_into(result, model, hardware, updates, save_to=save_to):
             yield result
     finally:
         if hasattr(result, "ops") and (in_notebook() if show is None else show):
@@ -51,6 +55,7 @@ def record_into(
     hardware: str | None,
     updates: int | None,
     on_detach: Callable[[], None] | None = None,
+    save_to: str | PathLike[str] | None = None,
 ) -> Iterator[None]:
     __tracebackhide__ = True
     if model is not None and not isinstance(model, nn.Module):
@@ -61,14 +66,16 @@ def record_into(
     machine = None if hardware is None else emulate.resolve(hardware_name(hardware))
     recorder = Recorder(model, updates, on_detach)
     notes: list[str] = []
-    try:
-        with ExitStack() as stack:
-            if machine is not None:
-                notes = stack.enter_context(emulate.behave_as(machine))
-            with recorder:
-                yield
-    finally:
-        complete(result, _on_hardware(replace(recorder.facts, notes=(*recorder.facts.notes, *notes)), machine))
+    with RankFile(save_to) as file:
+        try:
+            with ExitStack() as stack:
+                if machine is not None:
+                    notes = stack.enter_context(emulate.behave_as(machine))
+                with recorder, file.interruptible():
+                    yield
+        finally:
+            complete(result, _on_hardware(replace(recorder.facts, notes=(*recorder.facts.notes, *notes)), machine))
+            file.write(result)
 
 
 def _on_hardware(facts: Facts, machine: emulate.Hardware | None) -> Facts:

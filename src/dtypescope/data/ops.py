@@ -114,6 +114,7 @@ class Region(NamedTuple):
     setting: str | None = None  # the library setting behind it: "TrainingArguments(bf16=True)"
     inputs: tuple[Operand, ...] = ()  # a function's or reentrant checkpoint's direct tensor arguments
     repeats: int | None = None  # for a recompute, its checkpoint
+    unhooked: tuple[str, ...] = ()  # wrapped parameters that a function took behind their `__torch_function__`
 
 
 @dataclass(frozen=True, slots=True)

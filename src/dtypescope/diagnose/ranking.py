@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from dtypescope.data import Facts, Finding
 from dtypescope.diagnose.evidence import Evidence
+from dtypescope.diagnose.ranks import with_other_ranks
 from dtypescope.diagnose.registry import CRASH, RULES, Claim, Rule
 
 _SEVERITIES = ("error", "warning", "info")
@@ -34,7 +35,8 @@ def diagnose(facts: Facts) -> tuple[Finding, ...]:
         stopped_the_step = explained_by.get(CRASH) == index and finding.rule != "unexplained-error"
         return _SEVERITIES.index(finding.severity), not stopped_the_step, finding.rule == "does-not-fit"
 
-    return tuple(findings[index] for index in sorted(range(len(findings)), key=place))
+    ranked = tuple(findings[index] for index in sorted(range(len(findings)), key=place))
+    return with_other_ranks(facts, ranked, diagnose) if facts.other_ranks else ranked
 
 
 def _claims(rule: Rule, ev: Evidence) -> list[Claim]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 _ENGINE_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+_WRAPPED = re.compile(r"^(_(fsdp|checkpoint)_wrapped_module(\.|$))+|\._(fsdp|checkpoint)_wrapped_module")
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +40,7 @@ class Catalogue:
         self.leaf_by_id: dict[int, Leaf] = {}
         self.module_names: dict[int, str] = {}
         self.module_kinds: dict[str, str] = {}
+        self.resting: dict[int, torch.Tensor] = {}  # by the id of an engine's gathered copy, the parameter itself
         self.stale = True  # the model may have changed since `refresh`
         self._held: dict[int, object] = {}  # keeps the ids above taken
         self._outsiders: Counter[str] = Counter()
@@ -76,18 +79,26 @@ class Catalogue:
         leaf = self._link(root, Leaf(found or self._outside_name(root), root))
         return self._link(tensor, leaf)
 
+    def add_copy(self, copy: torch.Tensor, parameter: torch.Tensor) -> None:
+        """An engine puts this copy in the parameter's place while it is in use."""
+        self.resting[id(copy)], self._held[id(copy)] = parameter, copy
+        if leaf := self.leaf_by_id.get(id(parameter)):
+            self.leaf_by_id[id(copy)] = leaf
+
     def _add_tree(self, root: nn.Module, prefix: str, registered: bool) -> dict[str, str]:
         kinds: dict[str, str] = {}
         seen: dict[int, Leaf] = {}
         named: set[int] = set()
-        for name, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+        for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+            name = _WRAPPED.sub("", path) if "_wrapped_module" in path else path
             if id(module) not in named and (registered or id(module) not in self.module_names):
                 named.add(id(module))
                 self.module_names[id(module)], self._held[id(module)] = name, module
                 kinds[name] = type(module).__name__
             # The private dicts, as the public iterators cost more than the rest of this loop.
             for tensors, is_buffer in ((module._parameters, False), (module._buffers, True)):
-                for key, tensor in tensors.items():
+                for key, held in tensors.items():
+                    tensor = self.resting.get(id(held), held)
                     if tensor is None or (not registered and id(tensor) in self.leaf_by_id):
                         continue
                     full_name = _join(name, key)

@@ -59,9 +59,13 @@ class Gradients:
         with unobserved():
             hook = unserializable_hook(functools.partial(self._arrive, id(tensor), tensor))
             tape.hooked[id(tensor)] = (tensor, tensor.register_hook(hook))
-            history = self.histories.setdefault(leaf.name, History())
-            if history.initial is None and (values := real_values(tensor)) is not None:
-                history.initial = tape.readings.extremes(values)
+            self.note_initial(leaf, tensor)
+
+    def note_initial(self, leaf: Leaf, tensor: torch.Tensor) -> None:
+        """Measure a weight, or this rank's part of it, unless that has been done. Call it inside `unobserved`."""
+        history = self.histories.setdefault(leaf.name, History())
+        if history.initial is None and (values := real_values(tensor)) is not None:
+            history.initial = self.tape.readings.extremes(values)
 
     def release(self) -> None:
         with private.without_torch_function():
@@ -93,13 +97,15 @@ class Gradients:
             return
         try:
             name = self.tape.catalogue.leaf_by_id[key].name
+            tensor = self.tape.catalogue.resting.get(key, tensor)  # FSDP accumulates on the shard
             history = self.histories.setdefault(name, History())
             with unobserved():
                 size, earlier = self._size(gradient), None
                 history.dtype = DTYPE_NAMES[gradient.dtype]
                 accumulates = self.tape.stages[self.event].event.kind == "backward"
                 if accumulates and tensor.is_leaf and tensor.grad is not None:
-                    self._accumulating[name] = tensor
+                    if id(tensor) == key:
+                        self._accumulating[name] = tensor
                     if (values := real_values(tensor.grad)) is not None:
                         earlier = self.tape.readings.extremes(values)
             history.deliveries.append(Delivery(self.event, size, earlier))

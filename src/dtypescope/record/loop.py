@@ -68,7 +68,7 @@ class LoopObservers:
         tape.phase = earlier
         return outcome
 
-    def _total(self, tensors: list[torch.Tensor]) -> Reading | None:
+    def total(self, tensors: list[torch.Tensor]) -> Reading | None:
         with unobserved():
             sums = [values.sum(dtype=torch.float64 if values.is_cpu else torch.float32)
                     for tensor in tensors if (values := real_values(tensor)) is not None]  # fmt: skip
@@ -82,8 +82,8 @@ class LoopObservers:
         result, error = yield from self._in_phase("scale", event)
         if error is None:
             stage = tape.stages[event]
-            stage.scale = self._total([private.loss_scale(scaler)])
-            stage.loss = self._total(tensors_in([args[1:], kwargs]))
+            stage.scale = self.total([private.loss_scale(scaler)])
+            stage.loss = self.total(tensors_in([args[1:], kwargs]))
             self._scalings.update({root.op: stage for root in tape.operands(result) if root.op is not None})
 
     def _find_scaling(self, roots: tuple[Operand, ...]) -> tuple[Stage | None, bool]:
@@ -123,7 +123,7 @@ class LoopObservers:
         event = self.gradients.event = tape.begin("backward" if accumulates else "grad", roots=roots)
         stage = tape.stages[event]
         scaling, is_exact = self._find_scaling(roots)
-        stage.loss = scaling.loss if scaling and is_exact else self._total(tensors_in(outputs))
+        stage.loss = scaling.loss if scaling and is_exact else self.total(tensors_in(outputs))
         stage.scale, stage.loss_is_scaled = scaling and scaling.scale, not is_exact
         self.ops.unscaled_backward = scaling is None
         self.ops.recompute_nodes = NodeIndex()

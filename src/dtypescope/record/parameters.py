@@ -18,6 +18,7 @@ from dtypescope.record.loop import LoopObservers
 from dtypescope.record.readings import DTYPE_NAMES, value
 from dtypescope.record.tape import Tape, shape_of
 from dtypescope.record.updates import SAMPLE_SIZE, number
+from dtypescope.record.wrappers import intercepts_functions
 
 
 class Inventory:
@@ -101,7 +102,7 @@ class Inventory:
             arrivals=arrivals,
             updates=tuple(update for update in measured if update and self.events[update.event].kind == "update"),
             sampled=tensor.numel() > SAMPLE_SIZE,
-            wrapper=type(tensor).__name__ if scheme is None and _intercepts_functions(type(tensor)) else None,
+            wrapper=type(tensor).__name__ if scheme is None and intercepts_functions(type(tensor)) else None,
         )
 
     def _state(self, trainable: bool, arrived: bool, largest: float | None) -> GradState:
@@ -139,9 +140,3 @@ def _state_tensors(state: Any) -> dict[str, torch.Tensor]:
 def _nbytes(tensor: torch.Tensor) -> int:
     tensor = private.local_part(getattr(tensor, "ds_tensor", tensor))
     return tensor.numel() * tensor.element_size()
-
-
-def _intercepts_functions(kind: type) -> bool:
-    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
-    hook = vars(owner)["__torch_function__"]
-    return owner is not torch.Tensor and hook is not private.plain_torch_function

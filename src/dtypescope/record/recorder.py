@@ -17,6 +17,7 @@ from dtypescope.record import failure, pretrained, private
 from dtypescope.record.calls import CallObserver
 from dtypescope.record.catalogue import unwrap
 from dtypescope.record.dispatch import OpRecorder
+from dtypescope.record.engines import EngineObserver, without_gathers
 from dtypescope.record.gradients import Gradients
 from dtypescope.record.loop import LoopObservers
 from dtypescope.record.patches import Patches
@@ -65,6 +66,7 @@ class _Session:
         self.regions = RegionObservers(tape, self.ops)
         self.calls = CallObserver(tape, self._before_pass)
         self.loop = LoopObservers(tape, self.ops, self.gradients, self._before_backward)
+        self.engines = EngineObserver(tape, self.gradients, self.loop)
         self.cleanup = ExitStack()
         self.mode_entered = self.started = False
         self.early_facts: Facts | None = None
@@ -74,7 +76,9 @@ class _Session:
         self.cleanup.callback(self.gradients.release)
         self.cleanup.callback(patches.undo)
         try:
-            self.tape.catalogue.refresh()
+            self.engines.install(patches)
+            if not self.engines.waiting:
+                self.tape.catalogue.refresh()
             self.regions.install(patches)
             self.calls.install(patches)
             self.loop.install(patches, self.cleanup)
@@ -105,7 +109,7 @@ class _Session:
         try:
             if tape.catalogue.model is None and tape.active:
                 tape.catalogue.model = self.calls.last_root or _largest_module_in(error)
-            with private.without_torch_function():
+            with private.without_torch_function(), without_gathers():
                 return failure.describe(error, tape, attached=tape.active)
         except Exception as fault:
             tape.fault(fault)
@@ -117,7 +121,7 @@ class _Session:
             if tape.catalogue.model is None:
                 tape.catalogue.model = self.calls.last_root
             with private.without_torch_function():
-                return summarise(tape, self.ops, self.gradients, self.loop)
+                return self.engines.summarise(lambda: summarise(tape, self.ops, self.gradients, self.loop))
         except Exception as fault:  # after a device-side assert, for one, nothing can be read back
             tape.fault(fault)
             return Facts()
@@ -131,12 +135,15 @@ class _Session:
             tape.phase = "forward"
         if not self.started and tape.catalogue.model is not None:
             self._start(tape.catalogue.model)
+        self.engines.before_pass(module)
 
     def _before_backward(self) -> None:
         if not self.started and self.tape.catalogue.model is not None:
             self._start(self.tape.catalogue.model)
         if self._has_seen_enough():
             self._detach_early()
+        else:
+            self.engines.before_backward()
 
     def _start(self, model: nn.Module) -> None:
         """By the first pass, a Trainer has moved, wrapped and cast the model."""
@@ -193,7 +200,7 @@ class _Session:
     def _drop_references(self) -> None:
         """The parts refer to each other, and a kept traceback may refer to them; the model mustn't wait on either."""
         self.tape.storages.blocks.clear()
-        for part in (self.tape.catalogue, self.gradients, self.loop.updates, self.loop, self.calls):
+        for part in (self.tape.catalogue, self.gradients, self.loop.updates, self.loop, self.calls, self.engines):
             vars(part).clear()
         self.ops.gradient_samples = []
         self.tape.rows = []

@@ -13,6 +13,7 @@ from dtypescope.record.frameworks import autocast_setting
 from dtypescope.record.patches import Observation, Patches
 from dtypescope.record.readings import DTYPE_NAMES
 from dtypescope.record.tape import REGION, Tape, tensors_in
+from dtypescope.record.wrappers import unhooked_parameters
 
 _BEFORE_THE_TRACE = {"source": None, "user_source": None}
 
@@ -120,7 +121,8 @@ class RegionObservers:
         if is_checkpoint:
             region = self._checkpoints[number] = tape.open_region("checkpoint", "reentrant", inputs=inputs)
         else:
-            region = tape.open_region("function", function.__name__, inputs=inputs)
+            unhooked = unhooked_parameters(tape, (*args[1:], *kwargs.values()))
+            region = tape.open_region("function", function.__name__, inputs=inputs, unhooked=unhooked)
         result, error = yield
         try:
             if error is not None:

@@ -3,6 +3,7 @@
 from dtypescope.diagnose.rules import (
     adapters,
     checkpointing,
+    engines,
     fallback,
     graph,
     hardware,
@@ -17,6 +18,7 @@ from dtypescope.diagnose.rules import (
 __all__ = [
     "adapters",
     "checkpointing",
+    "engines",
     "fallback",
     "graph",
     "hardware",

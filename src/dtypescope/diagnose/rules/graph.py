@@ -209,7 +209,7 @@ def unused_parameter(ev: Evidence) -> Iterator[Claim]:
     DistributedDataParallel waits for that gradient, and raises on the second step. Experts that got no token and
     layers dropped at random are reported only under DDP, which waits for those too."""
     engine = ev.facts.engine
-    strict_ddp = engine is not None and engine.name == "ddp" and engine.options.get("find_unused_parameters") != "True"
+    strict_ddp = engine is not None and engine.name == "ddp" and "True" not in engine.options.values()
     crashed = strict_ddp and ev.error is not None and "reduction" in ev.error.message
     broken = broken_by(ev, "dead-end", "unused", *(("idle",) if strict_ddp else ()))
     broken = [(param, cause) for param, cause in broken if param.name not in ev.written_by_hand]

@@ -210,7 +210,9 @@ def optimizer_state_dtype_mismatch(ev: Evidence) -> Iterator[Claim]:
         (param, key, dtype)
         for param in ev.params
         for key, dtype in param.state_dtypes.items()
-        if is_float(dtype) and dtype != param.dtype and key not in ("mu_product", "eta", "mu")
+        if is_float(dtype)
+        and dtype != param.engine_dtypes.get("master", param.dtype)
+        and key not in ("mu_product", "eta", "mu")
         if crashed
         or (dtype in HALF and all(ev.facts.optimizers[index].kind in _BUILT_IN for index in param.optimizers))
     ]

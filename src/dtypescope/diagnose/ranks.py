@@ -1,0 +1,35 @@
+"""Adds what only the other ranks of a merged trace show to the leading rank's findings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from dtypescope.data import Facts, Finding
+from dtypescope.data.ranks import is_collateral, rank_of
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+def with_other_ranks(
+    facts: Facts, findings: tuple[Finding, ...], diagnose: Callable[[Facts], tuple[Finding, ...]]
+) -> tuple[Finding, ...]:
+    """A fault that several ranks share is one finding. A rank that stopped because another did gets none."""
+    merged = list(findings)
+    disputed = {name for finding in findings if finding.rule == "ranks-disagree" for name in finding.where}
+    for rank in facts.other_ranks:
+        stopped = rank.error is not None and (facts.error is not None or bool(disputed)) and is_collateral(rank.error)
+        for finding in diagnose(replace(rank, error=None) if stopped else rank):
+            known = any(finding.rule == other.rule and _same_fault(finding, other) for other in merged)
+            folded = any(finding.title in other.consequences for other in merged)
+            if not known and not folded and not (finding.where and disputed.issuperset(finding.where)):
+                merged.append(replace(finding, title=f"On rank {rank_of(rank)}: {finding.title}", op=None))
+    return tuple(sorted(merged, key=lambda finding: (_SEVERITIES.index(finding.severity), _is_a_guess(finding))))
+
+
+def _is_a_guess(finding: Finding) -> bool:
+    return finding.rule == "unexplained-error"
+
+
+def _same_fault(finding: Finding, other: Finding) -> bool:
+    return not _is_a_guess(finding) or other.title.endswith(finding.title)
