@@ -219,11 +219,19 @@ module-forward-bypassed:
 unregistered-parameters:
   tell_apart: model.parameters() is short or empty, because the layers are in a plain list or dict.
   setup: |
-    model = nn.Sequential(nn.Linear(8, 2))
-    model.blocks = [nn.Linear(8, 8)]
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [nn.Linear(8, 8)]
+            self.head = nn.Linear(8, 2)
+
+        def forward(self, x):
+            return self.head(self.blocks[0](x))
+
+    model = Net()
     optimizer = torch.optim.AdamW(model.parameters())
   step: |
-    model(model.blocks[0](torch.randn(4, 8))).sum().backward()
+    model(torch.randn(4, 8)).sum().backward()
     optimizer.step()
 all-labels-ignored:
   tell_apart: (labels != -100).sum() is 0 for the batch, the logits are finite, and fp32 changes nothing.

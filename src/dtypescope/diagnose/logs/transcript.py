@@ -8,11 +8,11 @@ import unicodedata
 from collections import defaultdict
 from typing import NamedTuple
 
+from dtypescope.recipe.configs.text import visible
+
 MAX_CHARACTERS = 2_000_000  # of a longer log, half of this is read at each end
 _LONGEST_QUOTE = 240
 
-_ESCAPES = re.compile(r"(?:\x1b|\\x1b|\\u001b|\^\[|#033|␛)\[[\d;?]{0,24}[A-Za-z]")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u00ad\u200b-\u200f\u2060\ufeff\ud800-\udfff]")
 _QUOTES = str.maketrans("“”‘’–—", "\"\"''--")
 # One prefix. Those in the named group tell processes apart: torchrun, MPI, Ray, Docker, pdsh and Slurm.
 _PREFIX = re.compile(
@@ -22,7 +22,7 @@ _PREFIX = re.compile(
 )
 _BOX = "".join(map(chr, range(0x2500, 0x2580))) + "|"
 # Rich and IPython show the lines around the failing one, which may hold the text of an error that wasn't raised.
-_NEARBY_SOURCE = re.compile(r"[│|] +\d+ |\s{2,}\d+ {2,}\S")
+_NEARBY_SOURCE = re.compile(r"\s*[│|] +\d+ |\s{2,}\d+ {2,}\S")
 
 
 class Line(NamedTuple):
@@ -40,7 +40,7 @@ class Transcript:
             parts = [(1, log)]
         by_process: dict[str, list[Line]] = defaultdict(list)
         for first, part in parts:
-            for number, raw in enumerate(_ESCAPES.sub("", part).split("\n" if "\n" in part else "\r"), first):
+            for number, raw in enumerate(visible(part).split("\n" if "\n" in part else "\r"), first):
                 process, text = _unwrap(raw)
                 if text:
                     by_process[process].append(Line(number, text))
@@ -74,11 +74,11 @@ def quote(line: Line, around: int = 0) -> Line:
 
 def _unwrap(raw: str) -> tuple[str, str]:
     """The process that wrote a line, and its words."""
-    text = _UNPRINTABLE.sub("", unicodedata.normalize("NFKC", raw.replace("\r", " ")).translate(_QUOTES))
+    text = unicodedata.normalize("NFKC", raw.replace("\r", " ")).translate(_QUOTES)
     process, start = "", 0
     while prefix := _PREFIX.match(text, start):
         process, start = process + (prefix["process"] or ""), prefix.end()
     text = text[start:]
-    if _NEARBY_SOURCE.match(text) or (text.lstrip()[:1] == "│" and _NEARBY_SOURCE.match(text.lstrip())):
+    if _NEARBY_SOURCE.match(text):
         return process, ""
     return process, " ".join(text.strip(_BOX + " \t").split())

@@ -19,7 +19,7 @@ def read_config(*paths: object) -> Recipe:
     """The recipe that these configs describe together. Its `provenance` says where each setting came from.
 
     Each is a file from axolotl, LLaMA-Factory, DeepSpeed, accelerate, peft or the Trainer, an adapter's folder,
-    several lines of pasted text, a dict, or an object such as `TrainingArguments` or `LoraConfig`.
+    pasted text, a dict, or an object such as `TrainingArguments` or `LoraConfig`.
     """
     if not paths:
         raise ConfigError("read_config needs at least one config.")

@@ -36,8 +36,9 @@ def remember(readings: Sequence[Reading]) -> dict[str, str]:
     return {
         f"{reading.framework}/{reading.document.syntax}/{key}": json.dumps(entry)
         for reading in readings
-        for key, entry in reading.document.entries.items()
-        if key in reading.used
+        # The empty key records a config of which no key was read.
+        for key, entry in ({"": Entry(None, reading.document.name)} | reading.document.entries).items()
+        if not key or key in reading.used
     }
 
 
@@ -58,12 +59,14 @@ def framework_diff(original: Recipe, fixed: Recipe) -> str:
         side_effect = got != getattr(before, setting) and got != "auto" and not _is_idle(setting, fixed)
         if setting in changed or side_effect:
             change = f"{setting}={wanted!r}"
-            lines.append(f"# {next(iter(documents))} has no key for {change}, so that has to be done in code.")
+            lines.append(f"# No key in these configs gives {change}, so that has to be done in code.")
             lines += [f"#   {line}" for line in _IN_CODE.get(change, ())]
     return "\n".join(lines)
 
 
 def _is_idle(setting: str, recipe: Recipe) -> bool:
+    if setting == "load_dtype":
+        return recipe.engine.startswith("zero")  # DeepSpeed casts the model
     return not recipe.lora and setting in ("lora_rank", "lora_targets", "modules_to_save")
 
 

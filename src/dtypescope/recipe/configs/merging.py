@@ -29,7 +29,11 @@ def merge(documents: Mapping[str, Document]) -> tuple[Recipe, Provenance, list[R
     settled = {setting: claim.value for setting, claim in _winners(readings).items()}
     for reading in readings:
         FRAMEWORKS[reading.framework].adjust(reading, settled)
-        if reading.deepspeed_key and DEEPSPEED.name not in documents:
+        if (
+            reading.deepspeed_key
+            and DEEPSPEED.name not in documents
+            and not str(settled.get("engine")).startswith("zero")
+        ):
             _without_deepspeed_file(reading, reading.deepspeed_key, settled)
     winners = _winners(readings)
     settings: dict[str, Any] = {setting: claim.value for setting, claim in winners.items()}
@@ -45,7 +49,7 @@ def merge(documents: Mapping[str, Document]) -> tuple[Recipe, Provenance, list[R
         origins=tuple(origins[setting] for setting in SETTINGS if setting in origins),
         unmodelled=tuple(key for reading in readings for key in (*reading.unmodelled, *reading.leftovers())),
         conflicts=tuple(dict.fromkeys([*conflicts, *_contradictions(readings, winners)])),
-        notes=tuple(note for reading in readings for note in reading.notes),
+        notes=tuple(note for reading in readings for note in (*reading.notes, *reading.misspellings())),
     )
     return recipe, provenance, readings
 
@@ -60,7 +64,7 @@ def _winners(readings: Sequence[Reading]) -> dict[str, Claim]:
 
 def _without_deepspeed_file(reading: Reading, key: str, settled: Mapping[str, object]) -> None:
     reading.notes.append(
-        f"{reading.place(key)}: the DeepSpeed config that {key.rpartition('.')[2]} names wasn't found, "
+        f"{reading.place(key)}: the DeepSpeed config named here wasn't found, "
         "so the step runs without DeepSpeed. Pass that file too."
     )
     if settled.get("amp") == "fp16":  # or GradScaler would refuse fp16 weights, which DeepSpeed never does

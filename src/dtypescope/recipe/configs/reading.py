@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from dtypescope.errors import ConfigError
 from dtypescope.recipe.configs.document import SECTION, Document, Value, keyword
+from dtypescope.recipe.configs.text import visible
 from dtypescope.recipe.recipe import Origin, Recipe
 
 _TRUE = ("true", "yes", "on", "y", "1")
@@ -18,8 +20,9 @@ _UNSET = ("", "none", "null", "~")
 _AFFECTS_PRECISION = re.compile(
     r"fp(8|16|32)|bf16|tf32|float(8|16|32)|dtype|data_type|precision|quant|bnb_|gptq|awq|qat|upcast|autocast|^amp\."
     r"|flash_att|attn_impl|liger|unsloth|cut_cross|_kernel|compile$|offload|checkpointing|galore|badam|apollo|dora"
-    r"|loftq|pissa|adam_eps|params\.eps|unfrozen|freeze|layers_to_transform|trainable_token|target_parameters"
+    r"|loftq|pissa|unfrozen|freeze|layers_to_transform|trainable_token|target_parameters"
 )
+_MOST_SPELLINGS = 500
 _SECRET = re.compile(r"token$|secret|password|key$|credential")
 _PLAIN_WORD = re.compile(r"[\w.+-]{1,24}")
 
@@ -68,7 +71,8 @@ class Reading:
 
     def first(self, *keys: str) -> str:
         """The first of these spellings that has a value, or else the first."""
-        return next((key for key in keys if self.value(key) is not None), keys[0])
+        typed = [key for key in keys if self.value(key) is not None]
+        return typed[0] if typed else keys[0]
 
     def is_on(self, key: str) -> bool:
         """Whether the key holds anything but a way of saying no."""
@@ -79,7 +83,7 @@ class Reading:
         value = self.value(key)
         if isinstance(value, tuple) or value == SECTION:
             raise self.wrong(key, "a single value")
-        return value and value.strip()
+        return value and visible(value).strip()
 
     def word(self, key: str, choices: tuple[str, ...] = ()) -> str | None:
         """A keyword, in lower case and without the enum's name that Python prints before it."""
@@ -160,6 +164,17 @@ class Reading:
         keys = [key for key in keys if self.is_on(key) and self.quote(key) != f"{key}: auto"]
         self.used = used
         return [f"{self.quote(key)} ({self.place(key)})" for key in keys]
+
+    def misspellings(self) -> list[str]:
+        """Notes on keys that are nearly one that the reader looked for in vain."""
+        entries = self.document.entries
+        sought = sorted(self.used - entries.keys())
+        others = [key for key in entries if key not in self.used and len(key) < 60][:_MOST_SPELLINGS]
+        return [
+            f"{self.place(key)}: {key} isn't read. Did you mean {close[0]}?"
+            for key in others
+            if (close := difflib.get_close_matches(key, sought, n=1, cutoff=0.92))
+        ]
 
     def ignore_section(self, key: str) -> None:
         """Marks the keys under a section that is switched off, or read elsewhere, as dealt with."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
@@ -16,6 +17,7 @@ from dtypescope.recipe.configs.parse import parse
 from dtypescope.recipe.configs.text import read_file, split_blocks
 from dtypescope.recipe.recipe import Recipe
 
+_PASTED = re.compile(r"\n|^\{|^\w+: ")
 _CONFIG_LANGUAGES = (None, "yaml", "yml", "json", "jsonc", "json5")
 
 
@@ -27,7 +29,7 @@ class Sources:
 
     def add(self, source: object) -> None:
         """A path, pasted text, or a config object."""
-        if isinstance(source, str) and "\n" in source.strip():
+        if isinstance(source, str) and _PASTED.search(source.strip()) and not os.path.lexists(source):
             self.add_text(source, "the text")
         elif isinstance(source, str | os.PathLike):
             self._add_file(Path(os.path.expanduser(source)))  # noqa: PTH111 - Path's raises for an unknown ~user

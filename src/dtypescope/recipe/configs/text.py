@@ -18,7 +18,9 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\u00ad\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+# Colour codes, also as journals and pagers spell them; then control and zero-width characters.
+_ESCAPES = re.compile(r"(?:\x1b|\\x1b|\^\[|#033|␛)\[[\d;?]{0,24}[A-Za-z]")
+_INVISIBLE = re.compile("[\ud800-\udfff\ufeff\u200b-\u200f\u2060\u00ad\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u2028\u2029\u202f\u3000]")
 _FENCE = re.compile(r" {0,3}(```+|~~~+)\s*([\w+-]*)[^`]*")
 
@@ -39,8 +41,8 @@ def decode(data: bytes, name: str) -> str:
             f"{name} is a pickle or an archive, which is never opened here. "
             "For training_args.bin, save args.to_json_string() to a file and pass that."
         )
-    if b"\0" in data[:1000]:
-        raise ConfigError(f"{name} isn't text. Pass a YAML or JSON config, saved as UTF-8.")
+    if b"\0" in data[:1000] and data[:1000].decode(errors="replace").count("\ufffd") > 1:
+        raise ConfigError(f"{name} isn't text. Pass a config or a log, saved as UTF-8.")
     # Keys and keywords are ASCII, so a legacy encoding can only spoil comments and free text.
     return data.decode("utf-8-sig", errors="replace")
 
@@ -60,11 +62,18 @@ def read_file(path: Path, max_bytes: int = 4 * MAX_CHARACTERS) -> str:
     return decode(data, path.name)
 
 
+def visible(text: str) -> str:
+    """The text as a reader sees it, with plain spaces."""
+    return _ODD_SPACE.sub(" ", _INVISIBLE.sub("", _ESCAPES.sub("", text)))
+
+
 def split_blocks(text: str, name: str) -> list[Block]:
     """The fenced blocks of a Markdown text, or else the whole text."""
     if len(text) > MAX_CHARACTERS:
         raise ConfigError(f"{name} is too large: the limit is {MAX_CHARACTERS:,} characters. Pass only the config.")
-    lines = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", re.sub(r"\r\n?", "\n", text))).split("\n")
+    lines = visible(re.sub(r"\r\n?", "\n", text)).split("\n")
+    if not any(line.strip() for line in lines):
+        raise ConfigError(f"{name} is empty.")
     if all(line.startswith(">") for line in lines if line.strip()):  # a quoted reply
         lines = [line[1:].removeprefix(" ") for line in lines]
     return _fenced(lines) or [Block("\n".join(lines), 1, None)]

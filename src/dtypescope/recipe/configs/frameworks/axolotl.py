@@ -1,4 +1,4 @@
-"""axolotl's YAML. Checked against the source of 0.17 and 0.21."""
+"""axolotl's YAML. Checked against the source of 0.21; the checkpointing default is that of 0.18 to 0.20."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from dtypescope.recipe.configs.document import Value
 from dtypescope.recipe.configs.frameworks import trainer
-from dtypescope.recipe.configs.frameworks.peft import read_targets
+from dtypescope.recipe.configs.frameworks.names import read_model, read_targets
 from dtypescope.recipe.configs.reading import Edits, Framework, Reading, spell, switch, write_plain
 from dtypescope.recipe.recipe import Recipe
 
@@ -20,7 +20,7 @@ _KEYS = trainer.LOOP_KEYS | {
 
 
 def _read(config: Reading) -> None:
-    trainer.read_model(config, "base_model")
+    read_model(config, "base_model")
     trainer.read_loop(config, "micro_batch_size", default_batch=1)
     trainer.read_optimizer(config, "optimizer")
     config.set("seq_len", config.whole("sequence_len", least=2), "sequence_len")
@@ -75,13 +75,17 @@ def _read_precision(config: Reading) -> str:
 
 
 def _read_adapter(config: Reading, adapter: str | None) -> None:
-    if adapter is None:
+    key = config.first("adapter", "lora_r", "lora_modules_to_save", "lora_target_modules", "lora_target_linear")
+    is_fragment = not {"adapter", "base_model"} & config.document.entries.keys()
+    if adapter is None and not (is_fragment and config.is_on(key)):
         config.default("lora", False, "no adapter, so axolotl trains every weight")
+        if config.is_on(key):
+            config.notes.append(f"{config.place(key)}: {key} has no effect without `adapter: lora`.")
         return
-    if adapter not in ("lora", "qlora"):
+    if adapter not in (None, "lora", "qlora"):
         config.word("adapter", ("lora", "qlora", "mixlora", "llama-adapter"))
         config.skip("adapter", "LoRA runs instead")
-    config.set("lora", True, "adapter")
+    config.set("lora", True, key)
     config.set("lora_rank", config.whole("lora_r"), "lora_r")
     config.set("modules_to_save", config.names("lora_modules_to_save"), "lora_modules_to_save")
     config.set("upcast_adapters", config.flag("peft_autocast_adapter_dtype"), "peft_autocast_adapter_dtype")
@@ -123,7 +127,7 @@ def _read_checkpointing(config: Reading) -> None:
     elif partial:
         config.set("checkpointing", "non-reentrant", key, f"axolotl's default with {partial}")
     else:
-        config.set("checkpointing", "reentrant", key, "reentrant is axolotl's default before 0.21")
+        config.set("checkpointing", "reentrant", key, "reentrant is axolotl's default (until 0.21)")
 
 
 def _write(setting: str, wanted: Recipe, present: Mapping[str, Value]) -> Edits:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dtypescope.recipe.configs.document import SECTION, Value, keyword
+from dtypescope.recipe.configs.frameworks.trainer import ADAM_EPSILON
 from dtypescope.recipe.configs.reading import Edits, Framework, Reading, spell, write_plain
 from dtypescope.recipe.recipe import Recipe
 
@@ -42,6 +43,8 @@ def _read(config: Reading) -> None:
     config.set("lr", config.number(_KEYS["lr"]), _KEYS["lr"])
     config.set("batch_size", config.whole(_KEYS["batch_size"]), _KEYS["batch_size"])
     config.set("max_grad_norm", config.number("gradient_clipping"), "gradient_clipping")
+    if config.number("optimizer.params.eps") not in (None, ADAM_EPSILON):
+        config.skip("optimizer.params.eps", f"{ADAM_EPSILON} runs instead")
     optimizer = config.word("optimizer.type")
     if optimizer in ("adam", "adamw", "fusedadam", "sgd"):
         config.default("optimizer", "sgd" if optimizer == "sgd" else "adamw", "DeepSpeed builds it", "optimizer.type")

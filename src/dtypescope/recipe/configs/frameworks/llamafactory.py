@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from dtypescope.recipe.configs.document import Value
 from dtypescope.recipe.configs.frameworks import trainer
-from dtypescope.recipe.configs.frameworks.peft import read_targets
+from dtypescope.recipe.configs.frameworks.names import read_model, read_targets
 from dtypescope.recipe.configs.reading import Edits, Framework, Reading, spell, switch, write_plain
 from dtypescope.recipe.recipe import Recipe
 
@@ -14,7 +14,7 @@ _KEYS = trainer.LOOP_KEYS | {"seq_len": "cutoff_len", "lora_rank": "lora_rank"}
 
 
 def _read(config: Reading) -> None:
-    trainer.read_model(config, "model_name_or_path")
+    read_model(config, "model_name_or_path")
     trainer.read_amp(config)
     trainer.read_loop(config)
     trainer.read_optimizer(config, "optim")

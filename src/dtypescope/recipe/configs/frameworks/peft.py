@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
 from dtypescope.recipe.configs.document import Value
+from dtypescope.recipe.configs.frameworks.names import read_model, read_targets
 from dtypescope.recipe.configs.reading import Edits, Framework, Reading, write_plain
 from dtypescope.recipe.recipe import Recipe
 
@@ -13,17 +13,8 @@ _TASKS = {"causal_lm": "causal-lm", "seq_2_seq_lm": "seq2seq", "seq_cls": "class
 _KEYS = {"lora_rank": "r", "lora_targets": "target_modules", "modules_to_save": "modules_to_save"}
 
 
-def read_targets(config: Reading, key: str) -> None:
-    """LoRA's targets: names, "all-linear", or a regular expression, which is never run."""
-    names = config.names(key)
-    if names and not all(re.fullmatch(r"[\w.-]+", name) for name in names):
-        config.skip(key, "it is a pattern, so peft's default targets run instead")
-    else:
-        config.set("lora_targets", names, key)
-
-
 def _read(config: Reading) -> None:
-    config.set("model", config.text("base_model_name_or_path") or None, "base_model_name_or_path")
+    read_model(config, "base_model_name_or_path")
     config.set("lora", True, "peft_type", "" if "peft_type" in config.document.entries else "an adapter's config")
     if config.word("peft_type") not in (None, "lora"):
         config.skip("peft_type", "LoRA runs instead")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dtypescope.recipe.configs.document import Value
-from dtypescope.recipe.configs.frameworks.peft import read_targets
+from dtypescope.recipe.configs.frameworks.names import read_model, read_targets
 from dtypescope.recipe.configs.reading import Edits, Framework, Reading, spell, switch, write_plain
 from dtypescope.recipe.recipe import Recipe
 
@@ -17,6 +17,7 @@ SHARED_KEYS = frozenset(
     | {"deepspeed", "model_name_or_path", "load_in_4bit", "load_in_8bit", "per_device_train_batch_size", "optim"}
     | {"lora_r", "lora_target_modules", "fsdp", "fsdp_config"}
 )
+ADAM_EPSILON = 1e-8
 LOOP_KEYS = {"lr": "learning_rate", "batch_size": "per_device_train_batch_size", "max_grad_norm": "max_grad_norm"}
 OPTIMIZER_NAMES = {
     "adamw": "adamw_torch",
@@ -34,18 +35,6 @@ _OPTIMIZERS = {name: ours for ours, name in OPTIMIZER_NAMES.items()} | {
 _DTYPES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32", "float": "fp32"}
 _DTYPES |= {name: name for name in ("fp16", "bf16", "fp32", "auto")}
 _ONLY_IN_VERSION_4 = ("half_precision_backend", "fp16_opt_level", "evaluation_strategy", "no_cuda")
-
-
-def read_model(config: Reading, key: str) -> None:
-    """The model's name. A folder is sought beside the config too."""
-    name, folder = config.text(key), config.document.folder
-    if name and folder is not None and len(name) < 250 and name.isprintable() and (folder / name).is_dir():
-        name = str(folder / name)
-    config.set("model", name or None, key)
-    if config.is_on("trust_remote_code"):
-        config.notes.append(
-            f"{config.place('trust_remote_code')}: trust_remote_code is ignored, because a config can't turn it on."
-        )
 
 
 def read_amp(config: Reading) -> bool:
@@ -86,6 +75,8 @@ def read_loop(config: Reading, batch_key: str = "per_device_train_batch_size", d
     config.default("batch_size", default_batch)
     clip = config.number("max_grad_norm", least=-1)
     config.set("max_grad_norm", None if clip is None else max(clip, 0), "max_grad_norm")
+    if config.number("adam_epsilon") not in (None, ADAM_EPSILON):
+        config.skip("adam_epsilon", f"{ADAM_EPSILON} runs instead")
     config.set("seed", config.whole("seed", least=0), "seed")
     if config.is_on("deepspeed"):
         config.deepspeed_key = "deepspeed"
