@@ -37,7 +37,7 @@ class Memory:
 class Magnitudes:
     """How many sampled non-zero gradient values lie in each [2**e, 2**(e+1)), with the loss scale divided out.
 
-    The sample is an equal number of values from each matrix product or convolution of the last backward pass.
+    The sample is an equal number of values from every third matrix product or convolution of the last backward pass.
     """
 
     counts: dict[int, int] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from dtypescope.record import private
 from dtypescope.record.catalogue import unwrap
 from dtypescope.record.patches import Observation, Patches
 from dtypescope.record.sources import stack
-from dtypescope.record.tape import Tape
+from dtypescope.record.tape import Tape, new_tuple
 
 MAX_QUIET_PASSES = 8  # evaluation and generation repeat the same pass, and would use up the op limit
 
@@ -80,7 +80,7 @@ class CallObserver:
         inputs = tape.operands((*args[1:], *kwargs.values()))
         phase: Any = "recompute" if tape.backward_depth else "forward"
         head = (name, type(module).__name__, parent, phase, bool(module.training), first_op)
-        tape.calls.append(Call(*head, first_op, inputs, (), False))
+        tape.calls.append(new_tuple(Call, (*head, first_op, inputs, (), False)))
         tape.running.append(module)
         tape.call = index
         result, error = yield
@@ -88,7 +88,7 @@ class CallObserver:
             if error is not None:
                 tape.saw(error)
             outputs = tape.operands(result)
-            tape.calls[index] = Call(*head, len(tape.rows), inputs, outputs, error is None)
+            tape.calls[index] = new_tuple(Call, (*head, len(tape.rows), inputs, outputs, error is None))
         finally:
             tape.running.pop()
             tape.call = parent

@@ -21,15 +21,15 @@ def label_casts(rows: list[Row], sites: dict[int, int], regions: list[Region], s
     autocast = _autocast_dtypes(regions)
     for _, indices in groupby(sites, key=sites.__getitem__):
         group = [rows[index] for index in indices]
-        names = {row[NAME] for row in group}.difference(_COPIES)
         for row in group:
             if _converts(row):
+                names = {other[NAME] for other in group}.difference(_COPIES)
                 asked = row[SOURCE] is not None and "dtype=" in sources[row[SOURCE]].code
                 row[CAST] = _cause(row, names, autocast.get(row[REGION]), asked)
             elif _mixes_floats(row):
                 row[CAST] = "promotion"
     for row in rows:
-        if row[CAST] is None and _converts(row):
+        if row[NAME] in _COPIES and row[CAST] is None and _converts(row):
             mirrored = rows[row[FORWARD]][CAST] if row[FORWARD] is not None else None
             row[CAST] = mirrored or ("promotion" if row[PHASE] == "backward" else "explicit")
 

@@ -40,6 +40,7 @@ class Catalogue:
         self.leaf_by_id: dict[int, Leaf] = {}
         self.module_names: dict[int, str] = {}
         self.module_kinds: dict[str, str] = {}
+        self.modules: list[nn.Module] = []  # the model's own
         self.resting: dict[int, torch.Tensor] = {}  # by the id of an engine's gathered copy, the parameter itself
         self.stale = True  # the model may have changed since `refresh`
         self._held: dict[int, object] = {}  # keeps the ids above taken
@@ -51,8 +52,15 @@ class Catalogue:
             return
         for leaf in self.leaves.values():
             leaf.registered = False
-        self.module_kinds = self._add_tree(self.model, "", registered=True)
-        self.stale = False
+        modules = self._add_tree(self.model, "", registered=True)
+        self.module_kinds = {name: type(module).__name__ for name, module in modules.items()}
+        self.modules, self.stale = list(modules.values()), False
+
+    def device(self) -> torch.device | None:
+        """The accelerator that holds any of the weights, else the CPU; None with no weights to tell by."""
+        devices = {leaf.tensor.device for leaf in self.leaves.values() if leaf.registered and not leaf.is_buffer}
+        real = [device for device in devices if device.type != "meta"]
+        return min(real, key=lambda device: (device.type == "cpu", device.index or 0), default=None)
 
     def name_module(self, module: nn.Module, parent: nn.Module | None) -> str:
         """Name a module that is new to us, called from inside `parent`."""
@@ -73,7 +81,8 @@ class Catalogue:
         root = _root_leaf(tensor)
         if root is None or (root is not tensor and id(root) in self.leaf_by_id):
             return None
-        found = next((name for module in reversed(running) if (name := self._attribute_name(module, tensor))), None)
+        # `self.x = nn.Parameter(...).unsqueeze(0)` keeps a view of the weight.
+        found = next(filter(None, (self._attribute_name(module, tensor) for module in reversed(running))), None)
         if found is None and not isinstance(root, nn.Parameter):
             return None
         leaf = self._link(root, Leaf(found or self._outside_name(root), root))
@@ -85,8 +94,8 @@ class Catalogue:
         if leaf := self.leaf_by_id.get(id(parameter)):
             self.leaf_by_id[id(copy)] = leaf
 
-    def _add_tree(self, root: nn.Module, prefix: str, registered: bool) -> dict[str, str]:
-        kinds: dict[str, str] = {}
+    def _add_tree(self, root: nn.Module, prefix: str, registered: bool) -> dict[str, nn.Module]:
+        modules: dict[str, nn.Module] = {}
         seen: dict[int, Leaf] = {}
         named: set[int] = set()
         for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
@@ -94,7 +103,7 @@ class Catalogue:
             if id(module) not in named and (registered or id(module) not in self.module_names):
                 named.add(id(module))
                 self.module_names[id(module)], self._held[id(module)] = name, module
-                kinds[name] = type(module).__name__
+                modules[name] = module
             # The private dicts, as the public iterators cost more than the rest of this loop.
             for tensors, is_buffer in ((module._parameters, False), (module._buffers, True)):
                 for key, held in tensors.items():
@@ -105,10 +114,11 @@ class Catalogue:
                     if id(tensor) in seen:
                         seen[id(tensor)].aliases.append(full_name)
                         continue
-                    leaf = seen[id(tensor)] = self.leaves.pop(full_name, None) or Leaf(full_name, tensor, is_buffer)
+                    known = self.leaves.pop(full_name, None)
+                    leaf = seen[id(tensor)] = known or Leaf(full_name, tensor, is_buffer)
                     leaf.tensor, leaf.registered, leaf.aliases = tensor, registered, []
                     self._link(tensor, leaf)
-        return kinds
+        return modules
 
     def _link(self, tensor: torch.Tensor, leaf: Leaf) -> Leaf:
         self.leaves[leaf.name] = self.leaf_by_id[id(tensor)] = leaf
@@ -118,7 +128,7 @@ class Catalogue:
     def _attribute_name(self, owner: nn.Module | None, wanted: object) -> str | None:
         if owner is not None:
             for path, held in _plain_attributes(owner):
-                if held is wanted:
+                if held is wanted or (type(held) is torch.Tensor and held._base is wanted):
                     return _join(self.module_names[id(owner)], path)
         return None
 

@@ -7,16 +7,18 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from dtypescope.data import Operand
 from dtypescope.record import private
-from dtypescope.record.op_kinds import MATMULS, OpKind, kind_of
-from dtypescope.record.readings import DTYPE_NAMES, MEASURABLE, has_values, sample
+from dtypescope.record.op_kinds import KINDS, MATMULS, OpKind, kind_of
+from dtypescope.record.private import without_torch_function
+from dtypescope.record.readings import DTYPE_NAMES, MEASURABLE, copied_sample, has_values
 from dtypescope.record.sources import LIBRARY
 from dtypescope.record.tape import (
     CALL,
     FORWARD,
+    GRAD,
     INPUTS,
     LOW,
     NODE,
@@ -32,6 +34,8 @@ from dtypescope.record.tape import (
 )
 
 _GRADIENT_SAMPLE = 256
+_SAMPLE_EVERY = 3  # odd, as gradients of inputs and of weights alternate
+_NEAR_LOSS = 48  # backward ops that are all measured, as a zero factor of the loss shows there
 
 
 class NodeIndex(dict[int, int]):
@@ -46,7 +50,7 @@ class NodeIndex(dict[int, int]):
         return next((self[near] for near in range(number, number + 16 * step, step) if near in self), None)
 
 
-class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
+class OpRecorder(private.DispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, tape: Tape) -> None:
@@ -58,8 +62,41 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
         self.gradient_samples: list[Tensor] = []
         self.sampled_event: int | None = None
         self.unscaled_backward = False
-        self._kinds: dict[int, tuple[OpKind, Any]] = {}
-        self._last_site = 0
+        self._listed: dict[str, int] = {}  # an optimizer's fp32 op, and the stage that last listed it
+        self._last_site = self._matmuls = 0
+        self._backward_start = 0
+        self._entered = self._aside = False
+
+    def enter(self) -> None:
+        self.__enter__()
+        self._entered = True
+
+    def leave(self) -> None:
+        self._aside = False
+        if self._entered:
+            self._entered = False
+            self.__exit__(None, None, None)
+
+    def can_leave(self) -> bool:
+        """Modes are a stack; and leaving inference mode would restore the dispatcher's state as it was with ours on."""
+        return private.innermost_mode() is self and not torch.is_inference_mode_enabled()
+
+    def step_aside(self) -> None:
+        """Let ops run unseen, at full speed, until `come_back`."""
+        if self.can_leave():
+            self.leave()
+            self._aside = True
+
+    def come_back(self) -> None:
+        if self._aside:
+            self._aside = False
+            self.enter()
+
+    def begin_backward(self, event: int, scaled: bool) -> None:
+        self.unscaled_backward, self.recompute_nodes = not scaled, NodeIndex()
+        self._backward_start = len(self.tape.rows)
+        if self.tape.recording:
+            self.gradient_samples, self.sampled_event, self._matmuls = [], event, 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -67,61 +104,80 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        tape = self.tape
+        tape, row, repeated = self.tape, None, False
         kwargs = kwargs or {}
-        with private.without_torch_function():  # it has had its turn, above the dispatcher
+        with without_torch_function():  # it has had its turn, above the dispatcher
             if not tape.recording:
                 return func(*args, **kwargs)
-            row = None
             try:
-                kind = (self._kinds.get(id(func)) or self._kinds.setdefault(id(func), (kind_of(func), func)))[0]
-                if not kind.skip:
-                    row = self._before(kind, args, kwargs, sys._getframe(1))
+                kind = KINDS.get(id(func)) or kind_of(func)
+                repeated = tape.phase == "update" and self._repeats(kind, args)
+                if not (kind.skip or repeated):
+                    row = self._before(kind, args, kwargs)
             except Exception as fault:
                 tape.fault(fault)
+                return func(*args, **kwargs)
             try:
-                result = func(*args, **kwargs)
+                result = kind.run(*args, **kwargs)
             except BaseException as error:
-                if row is not None:
-                    tape.saw(error, op=tape.add_row(row), phase=row[PHASE], call=row[CALL], node=row[NODE])
+                self._failed(error, row, (kind, args, kwargs) if repeated else None)
                 raise
-            if row is not None:
-                try:
+            try:
+                if row is not None:
                     self._after(kind, row, args, result)
-                except Exception as fault:
-                    tape.fault(fault)
+                elif repeated and not kind.mutates:
+                    for output in tensors_in(result):
+                        tape.storages.block(output, DTYPE_NAMES[output.dtype], None)
+            except Exception as fault:
+                tape.fault(fault)
             return result
 
-    def _before(self, kind: OpKind, args: Any, kwargs: Any, frame: FrameType) -> Row | None:
+    def _repeats(self, kind: OpKind, args: Any) -> bool:
+        """An optimizer runs the same few ops for each parameter. In fp32 the first of each says it all."""
+        if kind.skip or kind.is_cast or not args or getattr(args[0], "dtype", None) is not torch.float32:
+            return False
+        stage = len(self.tape.stages)
+        listed, self._listed[kind.name] = self._listed.get(kind.name), stage
+        return listed == stage
+
+    def _failed(self, error: BaseException, row: Row | None, unlisted: tuple[OpKind, Any, Any] | None) -> None:
+        tape = self.tape
+        try:
+            row = row if unlisted is None else self._before(*unlisted)
+            if row is not None:
+                tape.saw(error, op=tape.add_row(row), phase=row[PHASE], call=row[CALL], node=row[NODE])
+        except Exception as fault:
+            tape.fault(fault)
+
+    def _before(self, kind: OpKind, args: Any, kwargs: Any) -> Row | None:
         tape = self.tape
         phase, call = tape.phase, tape.call
         source = node = forward = None
-        if kind.special and not self._cuts_graph(kind, args[0], frame):
+        if kind.special and not self._cuts_graph(kind, args[0], sys._getframe(2)):
             return None
         if phase == "backward":
             node, forward = self._backward_place()
             if forward is not None:
                 call, source = tape.rows[forward][CALL], tape.rows[forward][SOURCE]
         elif phase == "forward" or phase == "recompute":
-            source, self._last_site, clipping = tape.sources.locate(frame)
+            source, self._last_site, clipping = tape.sources.locate(sys._getframe(2))
             if clipping:
                 phase = "clip"
                 tape.extend_clip()
         elif tape.stages:
             source = tape.stages[-1].event.source
 
-        inputs: list[Operand] = []
-        scalars: list[float] = []
+        inputs: tuple[Operand, ...] = ()
+        scalars: tuple[float, ...] = ()
         for arg in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(arg, Tensor):
-                inputs.append(tape.operand(arg))
+                inputs += (tape.operand(arg),)
             elif type(arg) is float or type(arg) is int:
-                scalars.append(float(arg))
+                scalars += (float(arg),)
             elif type(arg) is list and arg and type(arg[0]) is not int:
-                inputs += [tape.operand(item) for item in arg if isinstance(item, Tensor)]
-        grad = torch.is_grad_enabled()
+                inputs += tuple([tape.operand(item) for item in arg if isinstance(item, Tensor)])
         return [
-            kind.name, phase, call, source, tape.region, tuple(inputs), (), (), tuple(scalars), grad,
+            kind.name, phase, call, source, tape.region, inputs, (), (), scalars, is_grad_enabled(),
             None, None, None, None, node, forward,
         ]  # fmt: skip
 
@@ -143,7 +199,7 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
 
     def _after(self, kind: OpKind, row: Row, args: Any, result: Any) -> None:
         tape = self.tape
-        index = tape.add_row(row)
+        index, phase = tape.add_row(row), row[PHASE]
         if isinstance(result, Tensor):
             outputs = [result]
         else:
@@ -151,24 +207,27 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
             if not outputs:
                 row[OUTPUTS] = ("python",)
                 return
-        first, phase = outputs[0], row[PHASE]
-        row[SHAPE] = shape_of(first)
-        row[OUTPUTS] = dtypes = tuple([DTYPE_NAMES[output.dtype] for output in outputs])
-        for output, dtype in zip(outputs, dtypes, strict=True):
+        dtypes = []
+        for output in outputs:
+            dtypes.append(dtype := DTYPE_NAMES[output.dtype])
             block = tape.storages.block(output, dtype, index)
             if block is not None and block.born != index:
                 if kind.special:
                     block.cut = index
                 elif block.name is None:
                     block.op, block.cut = index, None
+        first = outputs[0]
+        row[OUTPUTS], row[SHAPE] = tuple(dtypes), shape_of(first)
 
         if phase == "forward" or phase == "recompute":
             self.sites[index] = self._last_site
-            if any(operand.requires_grad for operand in row[INPUTS]) and torch.is_grad_enabled():
+            if row[GRAD] and True in [operand.requires_grad for operand in row[INPUTS]]:
                 nodes = self.forward_nodes if phase == "forward" else self.recompute_nodes
                 nodes.setdefault(private.next_sequence_number() - 1, index)
-        elif phase != "backward" and first.dtype is not torch.float16:
-            return  # an optimizer's wide arithmetic is judged by what it does to the weights
+        elif dtypes[0] != "fp16" and (
+            phase != "backward" or (kind.is_linear and index > self._backward_start + _NEAR_LOSS)
+        ):
+            return  # in a wide dtype, these pass an infinity on but hardly ever make one
         if kind.measure and first.dtype in MEASURABLE and has_values(first):
             if private.count_modes():
                 with private.without_modes():
@@ -182,7 +241,9 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc,name-defined]
         row[LOW] = readings.extremes(output)
         if row[PHASE] == "backward":
             if kind.name in MATMULS and output.is_contiguous():
-                self.gradient_samples.append(sample(output, _GRADIENT_SAMPLE).clone())
+                if self._matmuls % _SAMPLE_EVERY == 0:
+                    self.gradient_samples.append(copied_sample(output, _GRADIENT_SAMPLE))
+                self._matmuls += 1
             if self.unscaled_backward and output.dtype is torch.float16:
                 row[NONZERO] = readings.keep(torch.count_nonzero(output)), output.numel()
                 if kind.is_cast and (origin := row[INPUTS][0].op) is not None and row[FORWARD] is not None:

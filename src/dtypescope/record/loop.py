@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from dtypescope.data import Operand, Phase
 from dtypescope.record import private
-from dtypescope.record.dispatch import NodeIndex, OpRecorder
+from dtypescope.record.dispatch import OpRecorder
 from dtypescope.record.frameworks import running_frameworks
 from dtypescope.record.gradients import Gradients
 from dtypescope.record.patches import Observation, Patches
@@ -20,6 +20,19 @@ from dtypescope.record.readings import Reading, real_values, unobserved
 from dtypescope.record.sources import stack
 from dtypescope.record.tape import INPUTS, Stage, Tape, tensors_in
 from dtypescope.record.updates import Updates
+
+_SMALL_WEIGHT = 2**17  # elements; the temporaries for one such weight don't move the memory peak
+
+
+def _is_routine(optimizer: Optimizer) -> bool:
+    """A later update by one of torch's optimizers, on small CPU weights in fp32: many ops, and no dtype to follow."""
+    if not optimizer.state or not type(optimizer).__module__.startswith("torch.optim"):
+        return False
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    held = [item for state in optimizer.state.values() for item in state.values() if isinstance(item, torch.Tensor)]
+    with private.without_torch_function():
+        small = all(weight.is_cpu and weight.numel() <= _SMALL_WEIGHT for weight in weights)
+        return small and {tensor.dtype for tensor in weights + held} == {torch.float32}
 
 
 class LoopObservers:
@@ -124,11 +137,8 @@ class LoopObservers:
         stage = tape.stages[event]
         scaling, is_exact = self._find_scaling(roots)
         stage.loss = scaling.loss if scaling and is_exact else self.total(tensors_in(outputs))
-        stage.scale, stage.loss_is_scaled = scaling and scaling.scale, not is_exact
-        self.ops.unscaled_backward = scaling is None
-        self.ops.recompute_nodes = NodeIndex()
-        if tape.recording:
-            self.ops.gradient_samples, self.ops.sampled_event = [], event
+        stage.scale, stage.loss_is_scaled = None if scaling is None else scaling.scale, not is_exact
+        self.ops.begin_backward(event, scaled=scaling is not None)
         alive = tape.storages.bytes_born_since(self._pass_start)
         if alive.total() > self.activation_bytes.total():
             self.activation_bytes = alive
@@ -183,6 +193,9 @@ class LoopObservers:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._begin_update(optimizer)
+            if not self.tape.backward_depth and _is_routine(optimizer):
+                self._count_state(optimizer)
+                self.ops.step_aside()
             return None
 
         def observed_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
@@ -206,10 +219,17 @@ class LoopObservers:
             self._step_event = tape.begin("update", optimizer=self.index_of(optimizer))
             self.updates.before_step(optimizer, self._step_event)
 
+    def _count_state(self, optimizer: Optimizer) -> None:
+        for state in optimizer.state.values():
+            for held in state.values():
+                if type(held) is torch.Tensor and held.dim():
+                    self.tape.storages.block(held, "fp32", None)
+
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer is not self._stepping or len(list(stack())) > self._step_depth:
             return
         self._stepping, self.tape.phase = None, self._phase_before_step
+        self.ops.come_back()
         if self._step_event is not None:
             self.tape.end(self._step_event)
             self.updates.after_step(optimizer)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 
@@ -75,12 +74,13 @@ class Patches:
 
         def resume(observation: Observation, outcome: Any) -> bool:
             try:
-                with suppress(StopIteration):
-                    observation.send(outcome)
-                    return True
+                observation.send(outcome)
+            except StopIteration:
+                return False
             except Exception as fault:
                 on_fault(fault)
-            return False
+                return False
+            return True
 
         def observed(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True

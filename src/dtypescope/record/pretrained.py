@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from dtypescope.record.readings import real_values, sample, unobserved
 _LOADED = "_is_hf_initialized"  # from_pretrained marks each tensor that the checkpoint supplied
 
 
-def transformers_models(model: nn.Module) -> list[Any]:
-    return [part for part in model.modules() if any(base.__name__ == "PreTrainedModel" for base in type(part).__mro__)]
+def transformers_models(modules: list[nn.Module]) -> list[Any]:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in modules if isinstance(module, base)]
 
 
 def quantization(weight: Any) -> tuple[str | None, tuple[int, ...], list[torch.Tensor]]:
@@ -41,10 +43,10 @@ def declared_ties(models: list[Any], catalogue: Catalogue) -> tuple[Tie, ...]:
             ends = model.get_input_embeddings(), model.get_output_embeddings()
         except (NotImplementedError, AttributeError):
             continue
-        leaves = [catalogue.leaf_by_id.get(id(getattr(end, "weight", None))) for end in ends]
-        if leaves[0] is not None and leaves[1] is not None:
-            shared = leaves[0].tensor.is_meta or _same_values(leaves[0].tensor, leaves[1].tensor)
-            ties.append(Tie(leaves[0].name, leaves[0 if shared else 1].name))
+        first, second = (catalogue.leaf_by_id.get(id(getattr(end, "weight", None))) for end in ends)
+        if first is not None and second is not None:
+            shared = first.tensor.is_meta or _same_values(first.tensor, second.tensor)
+            ties.append(Tie(first.name, (first if shared else second).name))
     return tuple(dict.fromkeys(ties))
 
 
@@ -53,12 +55,15 @@ def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
         return first is second or first.untyped_storage() is second.untyped_storage()
 
 
-def newly_initialised(model: nn.Module, models: list[Any]) -> set[int]:
+def newly_initialised(catalogue: Catalogue, models: list[Any]) -> set[int]:
     """Ids of frozen parameters that the checkpoint didn't supply, and whose values are still an initialiser's."""
-    weights = [weight for inner in models for name, weight in inner.named_parameters() if "lora_" not in name]
+    leaves = catalogue.leaves.values()
+    weights = [leaf.tensor for leaf in leaves if leaf.registered and not leaf.is_buffer and "lora_" not in leaf.name]
+    if not models or all(weight.requires_grad for weight in weights):
+        return set()
     marked = sum(hasattr(weight, _LOADED) for weight in weights) * 2 > len(weights)
     # A model built from a config, or copied, has no marks. Only its task head is suspect then.
-    suspects = model.named_modules() if marked else _task_heads(models)
+    suspects = zip(catalogue.module_kinds, catalogue.modules, strict=True) if marked else _task_heads(models)
     spreads = [getattr(inner.config, key, None) for inner in models for key in ("initializer_range", "init_std")]
     fresh: set[int] = set()
     for name, module in suspects:

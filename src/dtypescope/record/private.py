@@ -26,6 +26,7 @@ innermost_mode = _need("torch.utils._python_dispatch", "_get_current_dispatch_mo
 count_modes = _need("torch", "_C._len_torch_dispatch_stack")
 without_modes = _need("torch", "_C._DisableTorchDispatch")
 without_torch_function = _need("torch", "_C.DisableTorchFunction")
+InferenceMode = _need("torch", "_C._InferenceMode")
 current_node = _need("torch", "_C._current_autograd_node")
 current_graph_task = _need("torch", "_C._current_graph_task_id")
 next_sequence_number = _need("torch", "_C._autograd._get_sequence_nr")
@@ -45,6 +46,11 @@ _need("torch.autograd", RUN_BACKWARD)
 def schema(op: Any) -> Any:
     """None for a higher-order op."""
     return getattr(op, "_schema", None)
+
+
+def kernel_entry(op: Any) -> Any:
+    """What calling the operator calls, unless its class does more than hand on."""
+    return op._op if type(op).__name__ == "OpOverload" else op
 
 
 def is_composite(op: Any) -> bool:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import torch
 
@@ -13,7 +10,9 @@ from dtypescope.data.dtypes import short_name
 from dtypescope.record import private
 
 MEASURABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
-_PACK_EVERY = 1024  # each scalar holds a whole allocator block until it is packed
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_SLOTS = 64
+_MOST_LOOSE = 512
 
 
 class _DtypeNames(dict[torch.dtype, str]):
@@ -25,38 +24,53 @@ class _DtypeNames(dict[torch.dtype, str]):
 DTYPE_NAMES = _DtypeNames()
 
 
-@dataclass(slots=True)
 class _Column:
-    """Scalars of one dtype on one device."""
+    """Numbers of one dtype on one device."""
 
-    loose: list[torch.Tensor] = field(default_factory=list)
-    packed: list[torch.Tensor] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    size: int = 0
+    __slots__ = ("packed", "size", "values")
+
+    def __init__(self) -> None:
+        self.packed: list[torch.Tensor] = []
+        self.values: list[float] = []
+        self.size = 0
+
+
+class _Scratch(_Column):
+    """Reductions write into a small buffer, which is copied out when full. That saves two tensors per op."""
+
+    __slots__ = ("buffer", "slots", "used")
+
+    def __init__(self, like: torch.Tensor) -> None:
+        super().__init__()
+        with unobserved(), private.InferenceMode(False):
+            self.buffer = torch.empty(_SLOTS, dtype=like.dtype, device=like.device)
+            self.slots = self.buffer.unbind()
+        self.used = 0
 
     def pack(self) -> None:
-        if self.loose:
-            loose, self.loose = self.loose, []
-            with unobserved():
-                self.packed.append(torch.stack(loose))
+        if self.used:
+            self.packed.append(self.buffer[: self.used].clone())
+            self.size, self.used = self.size + self.used, 0
 
 
 Reading = tuple[_Column, int]
 
 
 class Readings:
-    def __init__(self) -> None:
-        self._columns: dict[tuple[torch.dtype, int], _Column] = {}
+    """Call its methods inside `unobserved`, or below the dispatcher, on tensors outside any graph."""
 
-    def keep(self, *scalars: torch.Tensor) -> Reading:
-        """Keep scalars of one dtype and device, for `value` to give after `fetch`."""
-        key = (scalars[0].dtype, scalars[0].get_device())
-        column = self._columns.get(key) or self._columns.setdefault(key, _Column())
-        start = column.size
-        column.size += len(scalars)
-        column.loose += scalars
-        if len(column.loose) >= _PACK_EVERY:
-            column.pack()
+    def __init__(self) -> None:
+        self._extremes: dict[tuple[torch.dtype, int], _Scratch] = {}
+        self._kept: dict[tuple[torch.dtype, int], _Column] = {}
+
+    def keep(self, numbers: torch.Tensor) -> Reading:
+        """Keep a scalar or a vector, for `value` to give after `fetch`."""
+        key = (numbers.dtype, numbers.get_device())
+        column = self._kept.get(key) or self._kept.setdefault(key, _Column())
+        column.packed.append(numbers.reshape(-1))
+        start, column.size = column.size, column.size + numbers.numel()
+        if len(column.packed) >= _MOST_LOOSE:  # each holds a whole allocator block
+            column.packed = [torch.cat(column.packed)]
         return column, start
 
     def extremes(self, tensor: torch.Tensor) -> Reading:
@@ -64,40 +78,62 @@ class Readings:
         if not tensor.is_contiguous():
             # aminmax would copy it; in stride order, a transposed tensor is contiguous again.
             tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-        return self.keep(*torch.aminmax(tensor))
+        key = (tensor.dtype, tensor.get_device())
+        column = self._extremes.get(key) or self._extremes.setdefault(key, _Scratch(tensor))
+        if column.used == _SLOTS:
+            column.pack()
+        used = column.used
+        column.used += 2
+        torch.aminmax(tensor, out=column.slots[used : used + 2])
+        return column, column.size + used
 
     def fetch(self) -> None:
-        """Bring everything to the host, with one transfer per dtype and device."""
+        """Bring everything to the host, with a few transfers in all."""
         with unobserved():
-            for column in self._columns.values():
-                column.pack()
+            for scratch in self._extremes.values():
+                scratch.pack()
+            for column in (*self._extremes.values(), *self._kept.values()):
                 if column.packed:
-                    column.values += torch.cat(column.packed).tolist()
+                    fetched = torch.cat(column.packed).tolist()
+                    # Always the one NaN object, so that traces compare equal.
+                    column.values += [math.nan if number != number else float(number) for number in fetched]
                     column.packed.clear()
 
 
 def value(reading: Reading, offset: int = 0) -> float:
     column, start = reading
-    number = float(column.values[start + offset])
-    return math.nan if number != number else number  # the one NaN object, so that traces compare equal
+    return column.values[start + offset]
+
+
+def both(extremes: Reading) -> list[float]:
+    column, start = extremes
+    return column.values[start : start + 2]
 
 
 def peak(extremes: Reading) -> float:
-    return max(abs(value(extremes)), abs(value(extremes, 1)))
+    low, high = both(extremes)
+    return max(abs(low), abs(high))
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Our own arithmetic, hidden from every mode and tensor subclass. Callers detach their inputs."""
-    with private.without_modes(), private.without_torch_function():
-        yield
+class unobserved:  # noqa: N801 - a class, as a generator would cost several times more
+    """A context for our own arithmetic, hidden from every mode and tensor subclass. Callers detach their inputs."""
+
+    __slots__ = ("_function", "_modes")
+
+    def __enter__(self) -> None:
+        self._modes, self._function = private.without_modes(), private.without_torch_function()
+        self._modes.__enter__()
+        self._function.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._function.__exit__(None, None, None)
+        self._modes.__exit__(None, None, None)
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     """False for fake, meta, nested and empty tensors, and for subclasses that wrap their data."""
-    subclass_hook = type(tensor).__torch_dispatch__
     return (
-        subclass_hook is torch.Tensor.__torch_dispatch__
+        type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
         and not (tensor.is_meta or tensor.is_nested)
         and tensor.layout is torch.strided
         and tensor.numel() > 0
@@ -106,21 +142,31 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's local values as plain real numbers, if it has any. Call it inside `unobserved`."""
-    tensor = private.local_part(tensor)
-    if not has_values(tensor):
+    if not has_values(tensor) and not has_values(tensor := private.local_part(tensor)):
         return None
-    tensor = tensor.detach()
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    return tensor if tensor.dtype in MEASURABLE else tensor.float()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype in MEASURABLE:
+        return tensor
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.float()
 
 
 def sample(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    """At most `size` evenly spread elements; the stride is coprime with the total, so it visits every column."""
-    flat, total = tensor.reshape(-1), tensor.numel()
-    if total <= size:
-        return flat
+    """At most `size` evenly spread elements, in the tensor's own shape if that is all of them."""
+    total = tensor.numel()
+    return tensor if total <= size else tensor.reshape(-1)[:: _stride(total, size)]
+
+
+def copied_sample(contiguous: torch.Tensor, size: int) -> torch.Tensor:
+    """A flat copy of such a sample, made in one op."""
+    total = contiguous.numel()
+    stride = _stride(total, size)
+    return torch.as_strided_copy(contiguous, (-(-total // stride),), (stride,))
+
+
+def _stride(total: int, size: int) -> int:
+    """Coprime with the total, so that it visits every column."""
     stride = -(-total // size)
     while math.gcd(stride, total) != 1:
         stride += 1
-    return flat[::stride]
+    return stride

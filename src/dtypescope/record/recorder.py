@@ -23,7 +23,7 @@ from dtypescope.record.loop import LoopObservers
 from dtypescope.record.patches import Patches
 from dtypescope.record.readings import DTYPE_NAMES
 from dtypescope.record.regions import RegionObservers
-from dtypescope.record.summary import model_device, summarise
+from dtypescope.record.summary import summarise
 from dtypescope.record.tape import Tape, identify
 
 MAX_SKIPS = 24  # a scaler halves 65536 down past 1 in 17
@@ -50,6 +50,11 @@ class Recorder:
         self._session.attach()
         return self
 
+    def so_far(self) -> Facts:
+        """The facts once it has detached, while the block is still running."""
+        session = self._session
+        return session.completed(session.early_facts) if session and session.early_facts else self.facts
+
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         session, self._session = self._session, None
         if session is not None:
@@ -68,7 +73,7 @@ class _Session:
         self.loop = LoopObservers(tape, self.ops, self.gradients, self._before_backward)
         self.engines = EngineObserver(tape, self.gradients, self.loop)
         self.cleanup = ExitStack()
-        self.mode_entered = self.started = False
+        self.started = False
         self.early_facts: Facts | None = None
 
     def attach(self) -> None:
@@ -84,25 +89,26 @@ class _Session:
             self.loop.install(patches, self.cleanup)
             if "torch._dynamo" in sys.modules:
                 self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
-            self.ops.__enter__()
-            self.mode_entered = True
+            self.ops.enter()
         except BaseException:
             self.cleanup.close()
             raise
 
     def finish(self, error: BaseException | None) -> Facts:
-        tape = self.tape
         try:
             try:
                 described = None if error is None else self._describe(error)
             finally:
                 self._detach()
-                self._leave_mode()
-            facts = self.early_facts or self._summarise()
-            lines, notes = tuple(tape.sources.lines), tuple(tape.notes)
-            return replace(facts, error=described, sources=lines, notes=notes, truncated=tape.truncated)
+                self.ops.leave()
+            return self.completed(self.early_facts or self._summarise(), described)
         finally:
             self._drop_references()
+
+    def completed(self, facts: Facts, error: Failure | None = None) -> Facts:
+        tape = self.tape
+        lines, notes = tuple(tape.sources.lines), tuple(tape.notes)
+        return replace(facts, error=error, sources=lines, notes=notes, truncated=tape.truncated)
 
     def _describe(self, error: BaseException) -> Failure:
         tape = self.tape
@@ -133,24 +139,25 @@ class _Session:
         tape = self.tape
         if tape.phase == "update":  # the user caught an exception from the optimizer
             tape.phase = "forward"
+            self.ops.come_back()
         if not self.started and tape.catalogue.model is not None:
-            self._start(tape.catalogue.model)
+            self._start()
         self.engines.before_pass(module)
 
     def _before_backward(self) -> None:
         if not self.started and self.tape.catalogue.model is not None:
-            self._start(self.tape.catalogue.model)
+            self._start()
         if self._has_seen_enough():
             self._detach_early()
         else:
             self.engines.before_backward()
 
-    def _start(self, model: nn.Module) -> None:
+    def _start(self) -> None:
         """By the first pass, a Trainer has moved, wrapped and cast the model."""
         tape, self.started = self.tape, True
         tape.catalogue.refresh()
-        device = model_device(model)
-        self.regions.device_type = device and device.type
+        device = tape.catalogue.device()
+        self.regions.device_type = None if device is None else device.type
         tape.storages.count_cpu = device is None or device.type == "cpu"
         with private.without_torch_function():
             for leaf in tape.catalogue.leaves.values():
@@ -160,16 +167,16 @@ class _Session:
                         if block is not None and stored is leaf.tensor:
                             block.name, block.op = leaf.name, None
             self.gradients.watch_all()
-        if any(type(part).__name__ == "OptimizedModule" or part._compiled_call_impl for part in model.modules()):
+        if any(type(part).__name__ == "OptimizedModule" or part._compiled_call_impl for part in tape.catalogue.modules):
             tape.note("The model is compiled. It ran eagerly while it was traced, so rounding may differ slightly.")
 
     def _has_seen_enough(self) -> bool:
         if self.updates is None:
             return False
         events = [stage.event for stage in self.tape.stages]
-        if not events or events[-1].kind == "scale":
-            return False
         kinds = Counter(event.kind for event in events)
+        if not self.started or not events or events[-1].kind == "scale":
+            return False  # an engine may step its optimizer once, while it sets itself up
         steps = Counter(event.optimizer for event in events if event.kind == "update" and event.finished)
         most = max(steps.values(), default=0)
         # Give each optimizer of a GAN its turn.
@@ -178,9 +185,8 @@ class _Session:
 
     def _detach_early(self) -> None:
         self._detach()
-        # Leaving inference mode would restore the dispatcher's state as it was with our mode on.
-        if private.innermost_mode() is self.ops and not torch.is_inference_mode_enabled():
-            self._leave_mode()
+        if self.ops.can_leave():
+            self.ops.leave()
         self.early_facts = replace(self._summarise(), detached=True)
         count = sum(event.kind == "update" for event in self.early_facts.events)
         self.tape.note(f"Tracing detached after {count} optimizer step{'s' * (count != 1)}; the rest wasn't traced.")
@@ -191,11 +197,6 @@ class _Session:
     def _detach(self) -> None:
         self.tape.active = self.tape.recording = False
         self.cleanup.close()
-
-    def _leave_mode(self) -> None:
-        if self.mode_entered:
-            self.mode_entered = False
-            self.ops.__exit__(None, None, None)
 
     def _drop_references(self) -> None:
         """The parts refer to each other, and a kept traceback may refer to them; the model mustn't wait on either."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import re
 import sys
@@ -98,19 +99,22 @@ def _classify(frame: FrameType) -> int:
 
 
 def _library(frame: FrameType) -> str | None:
-    package = module_name(frame).partition(".")[0]
-    installed = {"site-packages", "dist-packages"} & set(PurePath(frame.f_code.co_filename).parts)
-    standard = package in sys.stdlib_module_names and frame.f_code.co_filename.startswith((sys.base_prefix, "<frozen"))
+    package, filename = module_name(frame).partition(".")[0], frame.f_code.co_filename
+    installed = "site-packages" in filename or "dist-packages" in filename
+    standard = package in sys.stdlib_module_names and filename.startswith((sys.base_prefix, "<frozen"))
     return package if installed or standard or package in ("dtypescope", "torch") else None
 
 
+@functools.lru_cache(maxsize=1024)
+def _path_in_library(filename: str, library: str) -> str:
+    parts = PurePath(filename).parts
+    return "/".join(parts[len(parts) - 1 - parts[::-1].index(library) :]) if library in parts else parts[-1]
+
+
 def _short_path(filename: str, library: str | None) -> str:
-    path = PurePath(filename)
-    if library in path.parts:
-        start = len(path.parts) - 1 - path.parts[::-1].index(library)
-        return "/".join(path.parts[start:])
     if library:
-        return path.name
+        return _path_in_library(filename, library)
+    path = PurePath(filename)
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(filename)
     if cell:

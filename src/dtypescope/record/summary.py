@@ -19,7 +19,7 @@ from dtypescope.record.dispatch import OpRecorder
 from dtypescope.record.gradients import Gradients
 from dtypescope.record.loop import LoopObservers
 from dtypescope.record.parameters import Inventory
-from dtypescope.record.readings import unobserved, value
+from dtypescope.record.readings import both, unobserved, value
 from dtypescope.record.tape import HIGH, LOW, NONZERO, Row, Stage, Tape, new_tuple
 from dtypescope.version import __version__
 
@@ -32,15 +32,18 @@ def summarise(tape: Tape, ops: OpRecorder, gradients: Gradients, loop: LoopObser
     tape.readings.fetch()
     label_casts(tape.rows, ops.sites, tape.regions, tape.sources.lines)
     model = tape.catalogue.model if tape.catalogue.model is not None else nn.Module()
-    inner_models = pretrained.transformers_models(model)
+    inner_models = pretrained.transformers_models(tape.catalogue.modules)
     events = tuple(_event(stage, len(tape.rows)) for stage in tape.stages)
     inventory = Inventory(tape, gradients, loop, events)
-    params, buffers = inventory.params_and_buffers(pretrained.newly_initialised(model, inner_models))
+    params, buffers = inventory.params_and_buffers(pretrained.newly_initialised(tape.catalogue, inner_models))
     scale = 1.0 if ops.sampled_event is None else inventory.scales[ops.sampled_event]
-    libraries = {"transformers": bool(inner_models), "peft": any(hasattr(m, "peft_config") for m in model.modules())}
+    libraries = {
+        "transformers": bool(inner_models),
+        "peft": any("peft_config" in vars(m) for m in tape.catalogue.modules),
+    }
     frameworks = tape.frameworks | {name for name, used in libraries.items() if used}
     return Facts(
-        environment=environment(model, frameworks),
+        environment=environment(model, tape.catalogue.device() or torch.device("cpu"), frameworks),
         params=params,
         buffers=buffers,
         modules=tape.catalogue.module_kinds,
@@ -62,16 +65,9 @@ def summarise(tape: Tape, ops: OpRecorder, gradients: Gradients, loop: LoopObser
     )
 
 
-def model_device(model: nn.Module | None) -> torch.device | None:
-    """The accelerator that holds any of the weights, else the CPU; None with no weights to tell by."""
-    devices = {weight.device for weight in model.parameters() if not weight.is_meta} if model is not None else set()
-    return min(devices, key=lambda device: (device.type == "cpu", device.index or 0), default=None)
-
-
-def environment(model: nn.Module, frameworks: set[str]) -> Environment:
+def environment(model: nn.Module, device: torch.device, frameworks: set[str]) -> Environment:
     versions = {"python": platform.python_version(), "dtypescope": __version__}
     versions |= {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
-    device = model_device(model) or torch.device("cpu")
     return Environment(
         device=device.type,
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
@@ -83,7 +79,7 @@ def environment(model: nn.Module, frameworks: set[str]) -> Environment:
 
 def _op(row: Row) -> Op:
     if (extremes := row[LOW]) is not None:
-        row[LOW], row[HIGH] = value(extremes), value(extremes, 1)
+        row[LOW], row[HIGH] = both(extremes)
     if (count := row[NONZERO]) is not None:
         row[NONZERO] = value(count[0]) / count[1]
     op: Op = new_tuple(Op, row)

@@ -21,6 +21,7 @@ from dtypescope.record.sources import Sources
 from dtypescope.record.storages import Storages
 
 MAX_OPS = 250_000
+_PLAIN = (int, float, str)  # asking whether something is a Mapping is slow
 new_tuple: Callable[..., Any] = tuple.__new__  # skips a named tuple's slow Python constructor
 
 # An op is kept as a list in `Op`'s field order, with readings in place of numbers until the end.
@@ -115,7 +116,9 @@ class Tape:
         op = name = None
         if leaf is None:
             block = self.storages.find(tensor)
-            if block is None or (requires_grad and isinstance(holder, nn.Parameter)):
+            if block is None or (
+                requires_grad and type(holder) is not torch.Tensor and isinstance(holder, nn.Parameter)
+            ):
                 leaf, op = self._meet(tensor, holder)
             else:
                 cut = block.cut is not None and (not requires_grad or holder.is_leaf)
@@ -144,7 +147,7 @@ class Tape:
 
     def open_region(self, kind: RegionKind, detail: str, **more: Any) -> int:
         index, start = len(self.regions), len(self.rows)
-        fields = {"source": self.sources.here(), "user_source": self.sources.users_line()} | more
+        fields: dict[str, Any] = {"source": self.sources.here(), "user_source": self.sources.users_line()} | more
         self.regions.append(Region(kind, detail, self.region, self.call, start, start, **fields))
         self.open_regions.append(index)
         self.region = index
@@ -206,9 +209,15 @@ def tensors_in(value: object, depth: int = 4) -> list[torch.Tensor]:
     """The tensors in nested tuples, lists and mappings."""
     if isinstance(value, torch.Tensor):
         return [] if nn.parameter.is_lazy(value) else [value]
-    if depth and isinstance(value, tuple | list):
-        return [tensor for item in value[:256] if item is not None for tensor in tensors_in(item, depth - 1)]
-    if depth and isinstance(value, dict | Mapping):
+    if depth and isinstance(value, (tuple, list)):
+        found = []
+        for item in value[:256]:
+            if type(item) is torch.Tensor:
+                found.append(item)
+            elif item is not None:
+                found += tensors_in(item, depth - 1)
+        return found
+    if depth and not isinstance(value, _PLAIN) and isinstance(value, dict | Mapping):
         return tensors_in(list(value.values()), depth)
     return []
 

@@ -36,9 +36,8 @@ def _orphans(ev: Evidence) -> list[Param]:
     steps = ev.events("update", "skip")
     if not steps or (ev.facts.engine and ev.facts.engine.unsupported):
         return []
-    copied_out = any(_gradients_were_used(ev, event) for _, event in ev.passes[:1]) and _strangers(
-        ev
-    )  # to master weights
+    # Hand-made mixed precision copies each gradient to a master weight, which the optimizer holds.
+    copied_out = _strangers(ev) and any(_gradients_were_used(ev, event) for _, event in ev.passes[:1])
     return [
         param
         for param in ev.params

@@ -70,6 +70,9 @@ class EngineObserver:
             if self.tape.catalogue.model is not None:
                 self.adapter = self._find(self.tape.catalogue.model, module)
             if self.adapter is not None:
+                if not any(stage.event.kind in ("backward", "scale", "grad") for stage in self.tape.stages):
+                    self.tape.stages.clear()  # an engine may step its optimizer once, to make its state
+                    self.parts.loop.updates.measured.clear()
                 self.tape.catalogue.refresh()
                 self.adapter.install(self._patches)
         except Exception as fault:

@@ -162,7 +162,7 @@ class Zero(Adapter):
     def _state_of(self, piece: Slice) -> dict[str, torch.Tensor]:
         state, end = self.inner.state.get(piece.flat, {}), piece.start + piece.size
         tensors = {key: held for key, held in state.items() if isinstance(held, torch.Tensor) and held.dim()}
-        return {key: piece.of(held) for key, held in tensors.items() if len(held) == len(piece.flat) >= end}
+        return {key: piece.of(held) for key, held in tensors.items() if held.numel() == piece.flat.numel() >= end}
 
     def before_summary(self) -> None:
         for event, (loss, scale) in self._passes.items():

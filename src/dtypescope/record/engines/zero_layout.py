@@ -16,7 +16,7 @@ class Slice(NamedTuple):
 
     def of(self, flat: torch.Tensor) -> torch.Tensor:
         """This weight's part of the flat tensor, or of its gradient or state."""
-        return flat.detach().narrow(0, self.start, self.size)
+        return flat.detach().reshape(-1).narrow(0, self.start, self.size)
 
 
 def slices(zero: Any) -> list[Slice]:
@@ -31,7 +31,7 @@ def slices(zero: Any) -> list[Slice]:
     if "fp32_groups_flat" in held:
         return list(_unsharded(zero))
     pairs = zip(held.get("fp16_groups", ()), held.get("fp32_groups", ()), strict=False)
-    return [Slice(weight, master, 0, 0) for pair in pairs for weight, master in zip(*pair, strict=True)]
+    return [Slice(weight, master, 0, weight.numel()) for pair in pairs for weight, master in zip(*pair, strict=True)]
 
 
 def own_size(weight: Any) -> int:
