@@ -16,28 +16,22 @@ from dtypescope.recipe import CustomModel, Recipe
 
 def gather_like_zeropp(model: nn.Module, *, cast_back: bool = False) -> None:
     """Send each frozen linear weight through int8 just before it is used. `cast_back` is DeepSpeed's later fix."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            _hook(module, cast_back)
+    at_rest = {module: module.weight.dtype for module in model.modules() if isinstance(module, nn.Linear)}
 
-
-def _hook(linear: nn.Linear, cast_back: bool) -> None:
-    at_rest = linear.weight.dtype
-
-    def gather(module: Any, inputs: object) -> None:
-        weight = module.weight
-        if not weight.requires_grad:
-            step = weight.abs().amax(1, keepdim=True).clamp(min=0.01).half() / 127
-            sent = (weight.half() / step).round().clamp(-127, 127).to(torch.int8)
+    def gather(linear: Any, inputs: object) -> None:
+        if not linear.weight.requires_grad:
+            step = linear.weight.abs().amax(1, keepdim=True).clamp(min=0.01).half() / 127
+            sent = (linear.weight.half() / step).round().clamp(-127, 127).to(torch.int8)
             received = sent.half() * step  # the kernel writes fp16, and nothing else
-            weight.data = received.to(at_rest) if cast_back else received
+            linear.weight.data = received.to(at_rest[linear]) if cast_back else received
 
-    def release(module: Any, inputs: object, output: object) -> None:
-        if not module.weight.requires_grad:
-            module.weight.data = module.weight.to(at_rest)
+    def release(linear: Any, inputs: object, output: object) -> None:
+        if not linear.weight.requires_grad:
+            linear.weight.data = linear.weight.to(at_rest[linear])
 
-    linear.register_forward_pre_hook(gather)
-    linear.register_forward_hook(release, always_call=True)
+    for linear in at_rest:
+        linear.register_forward_pre_hook(gather)
+        linear.register_forward_hook(release, always_call=True)
 
 
 def recipe() -> Recipe:
