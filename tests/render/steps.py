@@ -41,12 +41,12 @@ def net(layers=4, reentrant=None):
     return Net(layers, reentrant)
 
 
-def step(model, batch=None, *, amp=None, steps=1, before=None):
+def step(model, batch=None, *, amp=None, steps=1, before=None, scale=64):
     """The trace of training `model` as a T4 would, whether or not that crashes."""
     batch = torch.arange(6) if batch is None else batch
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     with contextlib.suppress(RuntimeError, ValueError), ds.trace(model, hardware="T4", show=False) as trace:
-        scaler = torch.amp.GradScaler(batch.device.type, enabled=amp is torch.float16, init_scale=64)
+        scaler = torch.amp.GradScaler(batch.device.type, enabled=amp is torch.float16, init_scale=scale)
         for number in range(steps):
             if before:
                 before(number)

@@ -8,6 +8,7 @@ from torch import nn
 
 import dtypescope as ds
 from dtypescope.data import Facts, Finding
+from dtypescope.render.flow.casts import chains, tallies
 from dtypescope.render.flow.html import flow_html
 from dtypescope.render.flow.layout import MOST_ROWS, lay_out
 from dtypescope.render.flow.model import Cast, Mark, Weight
@@ -65,14 +66,45 @@ def test_casts_carry_their_cause():
     rows = rows_of(steps.healthy())
     assert row(rows, "up").casts == (Cast("fp32", "fp16", "autocast"),)
     assert row(rows, "add").casts == (Cast("fp16", "fp32", "promotion"),)
-    assert Cast("fp16", "fp32", "explicit") in rows[-1].casts
+    assert Cast("fp16", "fp32", "explicit", "your code") in rows[-1].casts
     assert row(rows, "up").weights == (Weight("fp32", "ok"),)
+
+
+def test_casts_are_summed_up_with_the_narrowing_ones_first():
+    assert [(tally.cast[:3], tally.where) for tally in tallies(lay_out(steps.healthy(30), ()))] == [
+        (("fp32", "fp16", "autocast"), "up, down, head"),
+        (("fp16", "fp32", "promotion"), "add"),
+        (("fp16", "fp32", "explicit"), "pow"),
+    ]
+    plain = steps.step(steps.net())
+    assert "the activations are fp32 throughout" in flow_html(plain, lay_out(plain, ()))
+
+
+def test_a_round_trip_is_one_chain():
+    up, down = Cast("fp16", "fp32", "explicit"), Cast("fp32", "fp16", "autocast")
+    assert chains([up, down, up]) == [[up, down], [up]]
+
+
+def test_a_loss_scale_that_is_too_high_does_not_split_the_layers():
+    trace = steps.step(steps.net(12), amp=torch.float16, scale=2.0**19)
+    assert "nonfinite" in {param.grad for param in trace.params.values()}
+    rows = rows_of(trace)
+    assert (row(rows, "layers.0-11").count, [row for row in rows if row.marks]) == (12, [])
+
+
+def test_a_finding_that_points_at_an_op_blames_no_bystander():
+    trace = steps.healthy(1)
+    op = next(n for n, op in enumerate(trace.ops) if trace.module_of(op.call) == "layers.0.down")
+    finding = Finding("rule", "error", "", "", "", where=("layers.0.down", "layers.0.norm"), op=op)
+    assert [(row.label, row.marks) for row in rows_of(trace, [finding]) if row.marks] == [
+        ("down", (Mark("error", "starts here"),))
+    ]
 
 
 def test_a_region_names_who_entered_it():
     flow = lay_out(steps.healthy(), ())
     (region,) = row(flow.rows, "up").regions
-    assert flow.bands[region].title == "autocast fp16"
+    assert flow.bands[region].title.startswith("autocast fp16")
     assert flow.bands[region].who.startswith("entered by your code at steps.py:")
 
 
@@ -200,7 +232,7 @@ def test_ops_outside_any_module_are_drawn():
     weight = torch.ones(3, requires_grad=True)
     with ds.trace(nn.Identity(), show=False) as trace:
         (weight * 2).half().sum().backward()
-    assert Cast("fp32", "fp16", "explicit") in rows_of(trace)[-1].casts
+    assert Cast("fp32", "fp16", "explicit", "your code") in rows_of(trace)[-1].casts
 
 
 class Wired(nn.Module):

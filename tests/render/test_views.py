@@ -142,7 +142,7 @@ def test_provenance_lists_origins_conflicts_and_later_changes():
     provenance = Provenance(("llamafactory",), origins, unmodelled=("tf32",), conflicts=("fp16 <and> bf16",))
     read = Recipe(checkpointing="reentrant", provenance=provenance)
     html = triage.provenance_html(read, read.replace(checkpointing="off"))
-    for said in ("LLaMA-Factory&#39;s default", "a.yaml:3", "now off", "tf32", "fp16 &lt;and&gt; bf16"):
+    for said in ("LLaMA-Factory&#39;s default", "a.yaml, line 3", "now off", "tf32", "fp16 &lt;and&gt; bf16"):
         assert said in html
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ipywidgets as w
 
-from dtypescope.errors import RecipeError
+from dtypescope.data import Finding
+from dtypescope.errors import LoadError, RecipeError
 from dtypescope.incidents import PRESETS
 from dtypescope.lab import kernel, kit
 from dtypescope.lab.bench import Bench
@@ -112,6 +113,8 @@ class Lab(w.VBox):  # type: ignore[misc]
         self._note_staleness()
         self._controls.offer_modules(self._bench.module_choices(recipe))
         trace = self._bench.session().run(recipe, progress=self._status.progress)
+        if self.trace is not None and (shortage := _out_of_memory(trace)):
+            raise LoadError(f"The step ran out of memory. {shortage.message} {shortage.fix}")
         self._show(recipe, trace)
         return trace
 
@@ -156,6 +159,13 @@ class Lab(w.VBox):  # type: ignore[misc]
         self._status.remind(changes and f"Not run yet: {clipped(changes, 160)}")
         (self._result.add_class if changes else self._result.remove_class)("ds-stale")
         self._importer.refresh()
+
+
+def _out_of_memory(trace: Trace) -> Finding | None:
+    """A step that this machine couldn't finish says less than the result that it would replace."""
+    if trace.error is None or "memory" not in str(trace.error).lower():
+        return None
+    return next((finding for finding in trace.findings if finding.rule == "does-not-fit"), None)
 
 
 def _checked(recipe: object) -> Recipe:

@@ -76,7 +76,8 @@ def _ran(facts: Facts, findings: Sequence[Finding], events: dict[str, Event]) ->
         found.append(Stage("forward", "plain", "autocast" if autocasts else "", autocasts or computed))
     if backward := events.get("backward") or events.get("grad"):
         bad = backward.loss is not None and not math.isfinite(backward.loss)
-        found.append(Stage("loss", "error" if bad else "plain", "" if backward.loss is None else number(backward.loss)))
+        ends = dict.fromkeys(map(number, facts.losses[:1] + facts.losses[-1:]))
+        found.append(Stage("loss", "error" if bad else "plain", " → ".join(ends)))
         tone, note = "plain", ""
         if any(p.grad == "nonfinite" for p in params):
             calibrating = scaler_overflowed(facts, findings, backward)

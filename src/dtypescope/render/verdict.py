@@ -12,7 +12,7 @@ from dtypescope.diagnose import reassurances
 from dtypescope.render.markup import el, join
 from dtypescope.render.origin import caveats, obtained, subject
 from dtypescope.render.parts import aside, block, card, disclosure, flagged, with_code
-from dtypescope.render.words import counted, number, short_name
+from dtypescope.render.words import counted, is_recipe_loop, number, short_name
 
 MOST_NAMES = 4
 LONGEST_ERROR = 1200
@@ -80,8 +80,7 @@ def _alarm(finding: Finding, raised: Markup | None) -> Markup:
 
 
 def _explained(finding: Finding) -> Markup:
-    # A recipe's own training loop is no place for the reader to look.
-    source = [finding.source] if finding.source and "dtypescope/runner/" not in finding.source else []
+    source = [finding.source] if finding.source and not is_recipe_loop(finding.source) else []
     where = [*names_of(finding), *source]
     consequences = [el("div.para", "– ", with_code(title)) for title in finding.consequences]
     return join(

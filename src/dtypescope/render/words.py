@@ -66,6 +66,11 @@ def place(source: Source) -> str:
     return f"{PureWindowsPath(source.file).name}:{source.line}"  # which splits at either kind of slash
 
 
+def is_recipe_loop(file: str) -> bool:
+    """Whether this file holds the training loop that runs recipes, which is no place for a reader to look."""
+    return PureWindowsPath(file).parts[-3:-1] == ("dtypescope", "runner")
+
+
 def spans(indices: Iterable[int]) -> str:
     """Turns 0, 1, 2, 5 into "0-2,5"."""
     runs: list[list[int]] = []

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from dtypescope.data import Facts, Finding, Op, Param, Region, Source
+from dtypescope.data import Facts, Failure, Finding, Op, Param, Region, Source
 from dtypescope.data.dtypes import is_float
 from dtypescope.render.flow.model import Band, Cast, Mark, Row, Weight
 from dtypescope.render.flow.passes import Pass, scaler_overflowed
-from dtypescope.render.words import counted, number, place
+from dtypescope.render.words import counted, is_recipe_loop, number, place
 
 _TELLING = ("attention", "loss", "entropy", "softmax", "mm", "conv", "norm", "detach", ".apply")
 _MASKING = ("masked_fill", "where", "full", "fill", "scalar_tensor", "triu")
@@ -25,7 +26,7 @@ def cast_of(facts: Facts, op: Op) -> Cast | None:
 
 
 def _author(source: Source) -> str:
-    return "the training step" if source.library == "dtypescope" else source.library or "your code"
+    return "the training step" if is_recipe_loop(source.file) else source.library or "your code"
 
 
 def op_name(op: Op) -> str:
@@ -73,8 +74,22 @@ def _who(facts: Facts, region: Region) -> str:
     setting = f", through {region.setting}" if region.setting else ""
     if source is None:
         return f"entered before the trace{setting}"
-    line = "" if source.library == "dtypescope" else f" at {place(source)}"
+    line = "" if is_recipe_loop(source.file) else f" at {place(source)}"
     return f"entered by {_author(source)}{line}{setting}"
+
+
+def failure_mark(error: Failure) -> Mark:
+    return Mark("error", "failed" if error.phase in ("forward", None) else f"failed in {error.phase}")
+
+
+def blamed_names(facts: Facts, findings: Sequence[Finding]) -> dict[str, str]:
+    """Each name's severity. Where a finding points at an op of the model, its later names are only bystanders."""
+    blamed = {}
+    for finding in reversed(findings):
+        if finding.severity != "info":
+            pointed = finding.op is not None and facts.ops[finding.op].call is not None
+            blamed |= dict.fromkeys(finding.where[:1] if pointed else finding.where, finding.severity)
+    return blamed
 
 
 class Describer:
@@ -83,10 +98,11 @@ class Describer:
     def __init__(self, facts: Facts, findings: Sequence[Finding], shown: Pass) -> None:
         self.facts = facts
         self.bands = {i: band for i in range(len(facts.regions)) if (band := band_of(facts, i))}
-        self._calibrating = scaler_overflowed(facts, findings, shown.event)
-        self.marked = _marked_ops(facts, findings, shown, self._calibrating)
-        alarms = [finding for finding in findings if finding.severity != "info"]
-        self._blamed = {name: f.severity for f in reversed(alarms) for name in f.where}
+        calibrating = scaler_overflowed(facts, findings, shown.event)
+        self.marked = _marked_ops(facts, findings, shown, calibrating)
+        # Every gradient after a NaN loss is NaN, which tells nothing about any one layer.
+        self._expect_nonfinite = calibrating or (shown.event is not None and not math.isfinite(shown.event.loss or 0))
+        self._blamed = blamed_names(facts, findings)
         self._paths: dict[int | None, tuple[int, ...]] = {None: ()}
         for index, region in enumerate(facts.regions):
             outer = self._paths.get(region.parent, ())
@@ -141,7 +157,7 @@ class Describer:
         def fate(param: Param) -> str:
             if not param.trainable:
                 return "frozen"
-            return "ok" if param.grad == "nonfinite" and self._calibrating else param.grad
+            return "ok" if param.grad == "nonfinite" and self._expect_nonfinite else param.grad
 
         found = {Weight(param.quantization or param.dtype, fate(param)) for param in params}
         found -= {Weight(dtype, "zero") for dtype, state in found if state == "ok"}
@@ -178,6 +194,5 @@ def _marked_ops(facts: Facts, findings: Sequence[Finding], shown: Pass, calibrat
         if finding.op is not None and finding.severity != "info"
     }
     if facts.error and facts.error.op is not None:
-        when = "" if facts.error.phase == "forward" else f" in {facts.error.phase}"
-        marked[shown.forward_of(facts, facts.error.op)] = Mark("error", f"failed{when}")
+        marked[shown.forward_of(facts, facts.error.op)] = failure_mark(facts.error)
     return marked

@@ -18,7 +18,7 @@ WEIGHT_WORDS = {
     "not-reached": ("plain", "trains"),
     "zero": ("warning", "zero grad"),
     "missing": ("error", "no grad"),
-    "nonfinite": ("error", "inf grad"),
+    "nonfinite": ("error", "inf/NaN"),
 }
 
 

@@ -96,7 +96,10 @@ def _relevant(facts: Facts, window: range, event: Event | None, target: int | No
         return ops, list(top)
     feeding = {*seeds, *([] if target is None else [target])}
     for index in reversed(window):
-        if index in feeding:
+        # The ones that backward starts from are made by an op that counts as forward.
+        if index in feeding and facts.ops[index].name == "ones_like" and facts.ops[index].call is None:
+            feeding.remove(index)
+        elif index in feeding:
             feeding.update(operand.op for operand in facts.ops[index].inputs if operand.op is not None)
     wanted = {top.get(call) for index in ops if index in feeding and (call := facts.ops[index].call) is not None}
     # A training pass that was cut off from the loss is just what the reader needs to see.

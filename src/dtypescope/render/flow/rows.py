@@ -8,7 +8,7 @@ from itertools import groupby
 
 from dtypescope.data import Facts
 from dtypescope.data.dtypes import is_float
-from dtypescope.render.flow.describe import Describer, common_start, summary, whereabouts
+from dtypescope.render.flow.describe import Describer, common_start, failure_mark, summary, whereabouts
 from dtypescope.render.flow.folding import Folder
 from dtypescope.render.flow.model import Mark, Row
 from dtypescope.render.flow.passes import Pass
@@ -112,8 +112,8 @@ class Grouping:
         _name(row, call.module.removeprefix(f"{under}.") if under else short_name(call.module))
         error = self.facts.error
         failed = self._caller(error.call) if error and error.op is None else None
-        if failed is not None and self._closed.get(failed, failed) == index:
-            row.marks = (Mark("error", "failed"),)
+        if error and failed is not None and self._closed.get(failed, failed) == index:
+            row.marks = (failure_mark(error),)
         return row
 
     def _module(self, index: int) -> list[Row]:
@@ -122,7 +122,7 @@ class Grouping:
         failure = row.marks
         row.dtype = next((dtype for dtype in (*filter(is_float, results), *results)), None)
         self.describer.fill(row, self._covered[index])
-        row.marks = (*failure, *row.marks)
+        row.marks = (*failure, *(mark for mark in row.marks if not failure or mark.text != "blamed"))
         self.owner.update(dict.fromkeys(row.ops, row))
         # An identity or a reshape leaves the flow as it was.
         return [self._folder.sign(row)] if row.ops or row.marks or row.weights else []
