@@ -64,8 +64,19 @@ def record_into(
     if updates is not None and (type(updates) is not int or updates < 1):
         raise RecipeError(f"updates must be a whole number, at least 1, or None, not {updates!r}.")
     machine = None if hardware is None else emulate.resolve(hardware_name(hardware))
-    recorder = Recorder(model, updates, on_detach)
     notes: list[str] = []
+
+    def facts() -> Facts:
+        recorded = recorder.so_far()
+        return _on_hardware(replace(recorded, notes=(*recorded.notes, *notes)), machine)
+
+    def detached() -> None:
+        if save_to is not None:
+            file.write(facts())  # training may go on for days, and be killed outright
+        if on_detach is not None:
+            on_detach()
+
+    recorder = Recorder(model, updates, detached)
     with RankFile(save_to) as file:
         try:
             with ExitStack() as stack:
@@ -74,7 +85,7 @@ def record_into(
                 with recorder, file.interruptible():
                     yield
         finally:
-            complete(result, _on_hardware(replace(recorder.facts, notes=(*recorder.facts.notes, *notes)), machine))
+            complete(result, facts())
             file.write(result)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dtypescope.data import Facts, Finding
-from dtypescope.data.ranks import is_collateral, rank_of
+from dtypescope.data.ranks import every_rank, is_collateral, rank_of
 
 _SEVERITIES = ("error", "warning", "info")
 
@@ -15,6 +15,12 @@ def with_other_ranks(
     facts: Facts, findings: tuple[Finding, ...], diagnose: Callable[[Facts], tuple[Finding, ...]]
 ) -> tuple[Finding, ...]:
     """A fault that several ranks share is one finding. A rank that stopped because another did gets none."""
+    trained = {name for rank in every_rank(facts) for name, param in rank.params.items() if param.arrivals}
+
+    def is_used_elsewhere(finding: Finding) -> bool:
+        """Each rank's batch may take another branch. Where the engine minds, that is `ranks-disagree`."""
+        return finding.rule == "unused-parameter" and finding.severity != "error" and trained.issuperset(finding.where)
+
     merged = list(findings)
     disputed = {name for finding in findings if finding.rule == "ranks-disagree" for name in finding.where}
     for rank in facts.other_ranks:
@@ -24,6 +30,7 @@ def with_other_ranks(
             folded = any(finding.title in other.consequences for other in merged)
             if not known and not folded and not (finding.where and disputed.issuperset(finding.where)):
                 merged.append(replace(finding, title=f"On rank {rank_of(rank)}: {finding.title}", op=None))
+    merged = [finding for finding in merged if not is_used_elsewhere(finding)]
     return tuple(sorted(merged, key=lambda finding: (_SEVERITIES.index(finding.severity), _is_a_guess(finding))))
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from markupsafe import Markup
 
 from dtypescope.data import Facts
+from dtypescope.data.ranks import differences, every_rank, is_collateral, rank_of
 from dtypescope.render.markup import el, join
 from dtypescope.render.parts import aside, flagged, heading, table
 from dtypescope.render.words import clipped, counted, number, short_name, size, spans
@@ -15,38 +14,27 @@ HEADERS = ("rank", "outcome", "loss", "with a gradient", "peak memory")
 MOST_DIFFERENCES = 12
 
 
-def _ranks(facts: Facts) -> list[tuple[int, Facts]]:
-    everyone = (facts, *facts.other_ranks)
-    return [(rank.engine.rank if rank.engine else n, rank) for n, rank in enumerate(everyone)]
-
-
 def summary(facts: Facts) -> list[tuple[str, ...]]:
     """A row under `HEADERS` for each rank."""
     rows: list[tuple[str, ...]] = []
-    for index, rank in _ranks(facts):
+    for rank in every_rank(facts):
         trainable = [param for param in rank.params.values() if param.trainable]
         fed = sum(param.grad in ("ok", "zero", "nonfinite") for param in trainable)
         outcome = clipped(str(rank.error), 70) if rank.error else "finished"
+        if rank.error and rank is not facts and is_collateral(rank.error):
+            outcome = "stopped by another rank's failure"
         loss = number(rank.losses[-1]) if rank.losses else ""
         peak = size(rank.memory.peak_bytes) if rank.memory else ""
-        rows.append((str(index), outcome, loss, f"{fed} of {len(trainable)}", peak))
+        rows.append((str(rank_of(rank)), outcome, loss, f"{fed} of {len(trainable)}", peak))
     return rows
 
 
 def disagreements(facts: Facts) -> list[tuple[str, str]]:
     """Each parameter whose dtype or gradient differs between ranks, with what each rank saw."""
-    ranks = _ranks(facts)
-    found = []
-    for name in dict.fromkeys(name for _, rank in ranks for name in rank.params):
-        seen = defaultdict(list)
-        for index, rank in ranks:
-            param = rank.params.get(name)
-            # Whether a gradient happens to be zero depends on the rank's batch.
-            state = param and f"{param.dtype}, gradient {'present' if param.grad in ('ok', 'zero') else param.grad}"
-            seen[state or "absent"].append(index)
-        if len(seen) > 1:
-            found.append((short_name(name), "; ".join(f"rank {spans(on)}: {state}" for state, on in seen.items())))
-    return found
+    return [
+        (short_name(name), "; ".join(f"rank {spans(ranks)}: {state}" for state, ranks in seen.items()))
+        for name, _, seen in differences(facts)
+    ]
 
 
 def ranks_html(facts: Facts) -> Markup:
@@ -63,6 +51,6 @@ def ranks_html(facts: Facts) -> Markup:
             table(HEADERS, summary(facts)),
             el("div.para", verdict),
             table(("parameter", "what each rank saw"), rows) if rows else None,
-            aside(f"The views show rank {_ranks(facts)[0][0]}."),
+            aside(f"The views show rank {rank_of(facts)}."),
         ]
     )

@@ -91,8 +91,8 @@ def _time_limit() -> float:
 def _require_launchable(recipe: Recipe, hardware: emulate.Hardware) -> None:
     if isinstance(recipe.model, CustomModel):
         raise RecipeError(
-            "A CustomModel can't be sent to other processes. Set engine='off', or put `ds.trace(model, save_to=FOLDER)` "
-            "in your own script and start that with torchrun."
+            "A CustomModel can't be sent to other processes. Set engine='off', or put "
+            "`ds.trace(model, save_to=FOLDER)` in your own script and start that with torchrun."
         )
     if recipe.quantization != "off" and recipe.engine in ("fsdp2", "zero3"):
         raise RecipeError(

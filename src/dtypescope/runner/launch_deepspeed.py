@@ -84,7 +84,7 @@ def _quantize(weights: torch.Tensor, groups: int, *_: object) -> tuple[torch.Ten
     """Like the kernel, it takes any 16 bits for fp16."""
     values = weights.detach().contiguous().view(torch.float16).reshape(groups, -1).float().nan_to_num(0, 0, 0)
     steps = values.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
-    return (values / steps).round().to(torch.int8).reshape(weights.shape), steps
+    return (values / steps).round().to(torch.int8).reshape(weights.shape), steps.flatten()
 
 
 def _dequantize(quantized: torch.Tensor, steps: torch.Tensor, groups: int, *_: object) -> torch.Tensor:

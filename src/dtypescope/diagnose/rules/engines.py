@@ -211,7 +211,7 @@ def fsdp_mixed_dtypes(ev: Evidence) -> Iterator[Claim]:
     yield Claim(
         "error",
         f"{say.count(len(mixed), 'FSDP unit', 'holds/hold')} trainable weights of more than one dtype",
-        f"The unit of {say.listed([unit])} has {held}. FSDP reduces a unit's gradients in one buffer, and refuses that.",
+        f"The unit of {say.listed([unit])} has {held}. FSDP reduces a unit in one buffer, and refuses that.",
         "Before sharding, make every trainable weight fp32, and let `MixedPrecisionPolicy(param_dtype=...)` set the "
         f"compute dtype. Or cast the odd ones to `{usual}`, or call `fully_shard` on them first.",
         where=[*odd, *mixed],
@@ -267,7 +267,7 @@ _DISAGREEMENTS = {
     "trainable": ("what is trainable", "Freeze the same weights on every rank, before the engine wraps the model."),
     "gradient": (
         "which gradients exist",
-        "Run the same layers on every rank; where a batch doesn't need one, run it and add `0 * output.sum()` to the loss.",
+        "Run the same layers on every rank; if a batch doesn't need one, add `0 * output.sum()` to the loss.",
     ),
 }
 

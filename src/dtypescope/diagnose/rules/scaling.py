@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from dtypescope.data import Event, Param
+from dtypescope.data import Event, Op, Operand, Param
 from dtypescope.data.dtypes import FP16, is_float
 from dtypescope.diagnose import wording as say
 from dtypescope.diagnose.evidence import Evidence, is_adapter, writes_in_place
@@ -16,8 +16,8 @@ FAMILY = "Scaling"
 
 
 def _scaled_params(ev: Evidence, dtype: str) -> list[Param]:
-    if not ev.events("scale"):
-        return []
+    if not ev.events("scale") or (ev.facts.engine and "dtype" in ev.facts.engine.options):
+        return []  # DeepSpeed scales the loss itself, and unscales in its fp32 copies
     return [p for p in ev.params if p.dtype == dtype and p.grad != "missing" and ev.meant_to_train(p)]
 
 
@@ -95,17 +95,35 @@ def bf16_params_with_grad_scaler(ev: Evidence) -> Iterator[Claim]:
 
 def _clips_scaled(ev: Evidence, backward: Event, until: int) -> int | None:
     """The op that clipped gradients straight from backward, unless the threshold was scaled to match."""
-    window = range(backward.end_op, until)
+    window, scale = range(backward.end_op, until), backward.scale or 1
+    measured = False
     for index in window:
         op = ev.ops[index]
-        clips = op.phase == "clip" or (op.phase == "forward" and op.name.startswith(("clamp", "clip")))
-        if clips and writes_in_place(op) and (made := op.inputs[0].op) is not None and ev.ops[made].phase == "backward":
-            limits = [
-                ev.ops[near].scalars for near in window[: index - window.start + 1] if ev.ops[near].phase == op.phase
-            ]
-            threshold = max((abs(scalar) for scalars in limits for scalar in scalars), default=1.0)
-            return index if threshold < (backward.scale or 1) / 100 or threshold <= 10 else None
+        if op.phase not in ("clip", "forward") or not op.inputs or not _is_gradient(ev, op.inputs[0]):
+            continue
+        if not writes_in_place(op):
+            measured = True
+        elif op.phase == "clip" or op.name.startswith(("clamp", "clip")):
+            before = [ev.ops[near] for near in range(window.start, index + 1) if ev.ops[near].phase == op.phase]
+            threshold = max((abs(scalar) for near in before for scalar in near.scalars), default=1.0)
+            return index if threshold < scale / 100 or threshold <= 10 else None
+        elif measured and op.name in ("mul_", "div_"):
+            unscaled_later = any(ev.ops[later].phase == "unscale" for later in range(index, until))
+            return index if unscaled_later and _shrinks_below_scale(ev, op, scale) else None
     return None
+
+
+def _is_gradient(ev: Evidence, operand: Operand) -> bool:
+    return operand.op is not None and ev.ops[operand.op].phase == "backward"
+
+
+def _shrinks_below_scale(ev: Evidence, op: Op, scale: float) -> bool:
+    """A home-made clip by norm: it multiplies by a small factor, and leaves values that only suit true gradients."""
+    maker = maker_of(ev, op.inputs[1]) if len(op.inputs) > 1 else None
+    factor = maker.peak if maker is not None else next(iter(op.scalars), None)
+    if not factor or op.peak is None:
+        return False
+    return (factor if op.name == "mul_" else 1 / factor) < 0.1 and op.peak <= min(10, scale / 100)
 
 
 @rule(
@@ -200,7 +218,7 @@ def fp16_gradient_underflow(ev: Evidence) -> Iterator[Claim]:
             source=ev.ops[op].source,
             code="scaler = torch.amp.GradScaler()\nscaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()",
             op=op,
-            changes=[{"amp": "fp16", "upcast_trainable": True}, *([{"load_dtype": "bf16"}] if ev.has_bf16 else [])],
+            changes=[{"amp": "fp16", "upcast_trainable": True}, *say.bf16_changes(ev)],
             explains=[ZEROS],
         )
         return
