@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import textwrap
 from dataclasses import asdict
 from importlib import metadata
 
@@ -15,6 +16,8 @@ from dtypescope.diagnose import diagnose
 from dtypescope.diagnose.logs import LogReading
 from dtypescope.recipe import Recipe
 from dtypescope.recipe.configs import framework_diff
+from dtypescope.render.plain import WIDTH
+from dtypescope.result import Trace
 
 
 def main(args: argparse.Namespace, console: Console) -> int:
@@ -27,16 +30,17 @@ def main(args: argparse.Namespace, console: Console) -> int:
     assert recipe.provenance is not None
     config = {name: value for name, value in asdict(recipe.provenance).items() if name != "keys"}
     console.report(provenance_text(recipe), {"recipe": recipe_json(recipe), "config": config})
-    severities = ["warning"] if recipe.provenance.conflicts else []
-    if predicted := _predict(recipe):
-        console.report(predictions_text(recipe, predicted), {"healthy": False, "findings": findings_json(predicted)})
-        severities += [finding.severity for finding in predicted]
-    code = exit_code(severities, args.fail_on)
-    if args.no_run or "error" in severities:
+    predicted = _predict(recipe)
+    faults = [finding.severity for finding in predicted if finding.severity != "info"]
+    if predicted:
+        fields = {"healthy": False if faults else None, "findings": findings_json(predicted)}
+        console.report(predictions_text(recipe, predicted), fields)
+    code = exit_code([*faults, *["warning"] * len(recipe.provenance.conflicts)], args.fail_on)
+    if args.no_run or faults:
         if args.out or args.html:
             console.progress("Nothing ran, so there is no trace to write.")
         return code
-    return max(code, _run(recipe, args, console))
+    return max(code, _run(recipe, predicted, args, console))
 
 
 def _report_logs(logs: dict[str, LogReading], console: Console) -> None:
@@ -49,26 +53,31 @@ def _report_logs(logs: dict[str, LogReading], console: Console) -> None:
 
 
 def _predict(recipe: Recipe) -> list[Finding]:
-    """The faults that follow from the settings and the installed versions alone."""
+    """What follows from the settings and the installed versions alone."""
     try:
         versions = {"deepspeed": metadata.version("deepspeed")}
     except metadata.PackageNotFoundError:
         versions = {}
-    findings = diagnose(Facts(recipe=recipe, environment=Environment(versions=versions)))
-    return [finding for finding in findings if finding.severity != "info"]
+    return list(diagnose(Facts(recipe=recipe, environment=Environment(versions=versions))))
 
 
-def _run(recipe: Recipe, args: argparse.Namespace, console: Console) -> int:
+def _run(recipe: Recipe, predicted: list[Finding], args: argparse.Namespace, console: Console) -> int:
     console.progress("Importing PyTorch and transformers")
     from dtypescope.cli.stand_ins import run_nearest
     from dtypescope.runner import Session
 
     with Session() as session:
         trace, stand_ins = run_nearest(session, recipe, console.progress, may_shrink=args.miniature is None)
-        console.report("\n".join(stand_ins), {"ran": True, "stand_ins": stand_ins})
-        code = report_trace(trace, args, console)
+        console.report(
+            "\n".join(textwrap.fill(note, WIDTH) for note in stand_ins), {"ran": True, "stand_ins": stand_ins}
+        )
+        labelled = Trace.of(trace, notes=(*stand_ins, *trace.notes))  # for the files, which are read without the rest
+        code = report_trace(labelled, args, console, str(trace))
+        seen = {finding.rule for finding in trace.findings}
+        findings = [*trace.findings, *(finding for finding in predicted if finding.rule not in seen)]
+        console.report("", {"findings": findings_json(findings)})
         if args.out:
-            console.progress(f"Wrote {trace.save(args.out)}")
+            console.progress(f"Wrote {labelled.save(args.out)}")
         if trace.healthy or args.no_fix or trace.recipe is None:
             return code
         attempts = session.search(trace.recipe, console.progress, trace)

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TextIO
 
 HEALTHY, FAULT, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
@@ -55,14 +55,13 @@ def _write(stream: TextIO, text: str) -> None:
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
     """For Python's prints, and for those of C libraries and child processes."""
-    with ExitStack() as stack:
-        with suppress(OSError, ValueError):  # a stream that isn't a file
-            sys.stdout.flush()
-            out, err = sys.stdout.fileno(), sys.stderr.fileno()
-            saved = os.dup(out)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, out)
-            stack.callback(sys.stdout.flush)
-            os.dup2(err, out)
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
         with redirect_stdout(sys.stderr):
             yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

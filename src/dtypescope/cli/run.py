@@ -40,7 +40,9 @@ def main(args: argparse.Namespace, console: Console) -> int:
         console.progress(f"The trace is saved. To open it again: dtypescope show {saved}")
     if trace.error and trace.error.type == "KeyboardInterrupt":
         raise KeyboardInterrupt
-    if not trace.params and not trace.error:
+    if not trace.params and trace.error:
+        raise DtypescopeError(f"{argv[0]} stopped before it ran a model. {trace.error}")
+    if not trace.params:
         raise DtypescopeError(
             f"{argv[0]} ended without running a model in this process. "
             "If it starts other processes, use a launcher: torchrun -m dtypescope run SCRIPT."

@@ -34,6 +34,10 @@ def run_nearest(
         except LoadError as refusal:
             if recipe.engine == "off":
                 raise
+            if recipe.ranks > 2:
+                said.append(f"Two ranks stand in for {recipe.ranks}.")
+                recipe = recipe.replace(ranks=2)
+                continue
             said.append(f"One process stands in for {recipe.engine}, whose own faults can't show. {refusal}")
             # DeepSpeed updates fp32 master weights, whatever the model's dtype.
             upcast = recipe.upcast_trainable or recipe.engine.startswith("zero")

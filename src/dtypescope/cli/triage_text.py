@@ -45,7 +45,11 @@ def predictions_text(recipe: Recipe, findings: Sequence[Finding]) -> str:
     parts = ["Predicted from the configs and the installed versions, before anything ran:"]
     for finding in findings:
         parts.append("\n".join(_finding(finding)))
-        if finding.changes and (diff := framework_diff(recipe, recipe.replace(**finding.changes[0]))):
+        if (
+            finding.severity != "info"
+            and finding.changes
+            and (diff := framework_diff(recipe, recipe.replace(**finding.changes[0])))
+        ):
             parts.append(f"The suggested change, which wasn't run:\n{_indented(diff)}")
     return "\n\n".join(parts)
 

@@ -96,7 +96,7 @@ def _adjust(config: Reading, settled: Mapping[str, object]) -> None:
 def _write(setting: str, wanted: Recipe, present: Mapping[str, Value]) -> Edits:
     if setting == "amp":
         return trainer.write_amp(wanted, present)
-    if setting in ("upcast_trainable", "load_dtype"):
+    if setting == "upcast_trainable":
         pure = not wanted.upcast_trainable and wanted.load_dtype in ("bf16", "auto")
         return switch(present, pure_bf16=pure) | (switch(present, use_badam=False) if wanted.upcast_trainable else {})
     if setting == "checkpointing":
