@@ -6,9 +6,23 @@ Names load on first use, so that importing the package doesn't import torch.
 from __future__ import annotations
 
 import importlib
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 from dtypescope.version import __version__
+
+if TYPE_CHECKING:
+    from dtypescope.callback import TraceCallback
+    from dtypescope.comparison import compare
+    from dtypescope.data import Finding
+    from dtypescope.diagnose.logs import read_log
+    from dtypescope.errors import DtypescopeError
+    from dtypescope.lab import Lab
+    from dtypescope.recipe import CustomModel, Recipe
+    from dtypescope.recipe.configs import read_config
+    from dtypescope.result import Trace, load
+    from dtypescope.runner import estimate, fix, run, sweep
+    from dtypescope.tracing import trace
 
 _HOMES = {
     "CustomModel": "dtypescope.recipe",
@@ -28,7 +42,10 @@ _HOMES = {
     "sweep": "dtypescope.runner",
     "trace": "dtypescope.tracing",
 }
-__all__ = ["__version__", *_HOMES]
+__all__ = [
+    "CustomModel", "DtypescopeError", "Finding", "Lab", "Recipe", "Trace", "TraceCallback", "__version__", "compare",
+    "estimate", "fix", "load", "read_config", "read_log", "run", "sweep", "trace",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
@@ -39,3 +56,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Add the `%%dtypescope` magic. Importing the package in IPython does this too."""
+    importlib.import_module("dtypescope.magic").register(shell)
+
+
+if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    load_ipython_extension(_shell)

@@ -92,3 +92,4 @@ class Tie:
 
     input: str
     output: str
+    replaced: bool = False  # they differ because one was replaced after the model was made

@@ -110,12 +110,22 @@ class Evidence:
     def written_by_hand(self) -> dict[str, list[int]]:
         """Parameters that code outside an optimizer changes in place, as a moving average or hand-made SGD does."""
         writes: dict[str, list[int]] = defaultdict(list)
+        in_use: set[str | None] = set()  # before that, a write only initialises or loads the weight
         for index, op in self.forward:
-            if writes_in_place(op):
-                for operand in op.inputs[: len(op.outputs)]:
-                    if operand.name is not None:
-                        writes[operand.name].append(index)
+            written = op.inputs[: len(op.outputs)] if writes_in_place(op) else ()
+            for operand in written:
+                if operand.name is not None and (operand.name in in_use or self._is_upkeep(index)):
+                    writes[operand.name].append(index)
+            if op.call is not None:
+                in_use.update(operand.name for operand in op.inputs[len(written) :])
         return dict(writes)
+
+    def _is_upkeep(self, write: int) -> bool:
+        """Whether a write adjusts a weight, as against filling it."""
+        op = self.ops[write]
+        if op.name == "copy_":
+            return op.inputs[-1].op in self.from_weights
+        return len(op.inputs) > 1
 
     @cached_property
     def from_weights(self) -> set[int]:

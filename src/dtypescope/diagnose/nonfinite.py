@@ -142,8 +142,11 @@ def overflows(ev: Evidence, op: Op) -> bool:
     """Finite inputs gave a value too large for fp16, which is not the same as dividing by zero."""
     if op.dtype != "fp16" or op.name in _CONSTANTS or _divides_by_zero(ev, op):
         return False
-    if any(x.op is not None and ev.ops[x.op].nonfinite for x in op.inputs):
-        return False
+    tainted = [ev.ops[x.op] for x in op.inputs if x.op is not None and ev.ops[x.op].nonfinite]
+    if tainted:  # a product that is added to a -inf mask in the same kernel
+        return op.name in ("addmm", "baddbmm") and all(
+            mask.high is not None and mask.high < math.inf for mask in tainted
+        )
     undefined = op.name.rstrip("_") in ("sqrt", "log", "acos", "asin", "pow", "std", "var", "mean", "rsqrt")
     return not (undefined and op.low != op.low)
 

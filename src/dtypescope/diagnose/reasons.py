@@ -7,7 +7,7 @@ from dtypescope.diagnose import wording as say
 from dtypescope.diagnose.breaks import Break, absent_gradients
 from dtypescope.diagnose.evidence import Evidence, is_adapter
 from dtypescope.diagnose.nonfinite import outbreak
-from dtypescope.diagnose.rules.graph import how_it_is_cut, teachers
+from dtypescope.diagnose.rules.graph import by_design, how_it_is_cut, teachers
 from dtypescope.diagnose.rules.loss import zeroed_loss
 from dtypescope.diagnose.rules.scaling import flushes
 
@@ -24,7 +24,10 @@ def _reason(ev: Evidence, param: Param) -> str:
             return f"quantised ({param.quantization})"
         return "replaced by its modules_to_save copy" if ".original_module." in param.name else "requires_grad is False"
     if cause := ev.analysis(absent_gradients).get(param.name):
-        return _absence(ev, cause) + (" (a teacher; that is fine)" if param.name in ev.analysis(teachers) else "")
+        if param.name in ev.analysis(teachers):
+            return f"{_absence(ev, cause)} (a teacher; that is fine)"
+        deliberate = cause.kind in ("detach", "no-grad") and by_design(ev, cause)
+        return _absence(ev, cause) + (" (the architecture's own design)" if deliberate else "")
     if param.grad == "zero":
         return _why_zero(ev, param)
     if param.grad == "nonfinite":
@@ -81,7 +84,8 @@ def reassurances(facts: Facts) -> list[str]:
     if skips and ev.analysis(outbreak) is None and not (facts.recipe and updates):  # a recipe's notes say so already
         then = "" if updates else " No update has happened yet; trace more steps to see one."
         lines.append(
-            f"The scaler skipped {say.count(len(skips), 'step')} while it lowered the loss scale. That is how it calibrates.{then}"
+            f"The scaler skipped {say.count(len(skips), 'step')} while it lowered the loss scale. That is how it "
+            f"calibrates.{then}"
         )
     if any(param.grad == "zero" and _waits_for_its_partner(ev, param) for param in ev.params):
         lines.append(

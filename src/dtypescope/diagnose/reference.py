@@ -39,7 +39,8 @@ def markdown() -> str:
     for family in _FAMILIES:
         parts.append(f"## {family}\n")
         parts += [
-            f"### `{rule.id}`\n\n{_wrap(f'**{rule.title}.** {rule.explanation}', 118)}\n\n{_wrap(f'Fix: {rule.remedy}', 118)}\n"
+            f"### `{rule.id}`\n\n{_wrap(f'**{rule.title}.** {rule.explanation}', 118)}\n\n"
+            f"{_wrap(f'Fix: {rule.remedy}', 118)}\n"
             for rule in RULES.values()
             if rule.family == family
         ]

@@ -116,6 +116,10 @@ def upcast_cost(ev: Evidence, params: Iterable[Param]) -> str:
     return "" if ev.facts.environment.miniature else f" (+{size(sum(2 * param.numel for param in params))} of weights)"
 
 
+def bf16_changes(ev: Evidence) -> list[dict[str, object]]:
+    return [{"load_dtype": "bf16"}] if ev.has_bf16 else []
+
+
 def upcast_changes(ev: Evidence) -> list[dict[str, object]]:
     """Recipe edits that put trainable weights in fp32; with frozen half weights that needs autocast."""
     changes: list[dict[str, object]] = [{"upcast_trainable": True}]

@@ -24,11 +24,7 @@ def is_zero(ev: Evidence, operand: Operand) -> bool:
 
 def incoming(ev: Evidence, op: Op) -> list[Operand]:
     """A backward op's gradient inputs, as against the tensors saved in forward."""
-    return [x for x in op.inputs if x.op is not None and (ev.ops[x.op].phase == "backward" or _is_seed(ev.ops[x.op]))]
-
-
-def _is_seed(op: Op) -> bool:
-    return op.name == "ones_like" and op.shape == ()
+    return [x for x in op.inputs if x.op is not None and ev.ops[x.op].phase == "backward"]
 
 
 def zero_starts(ev: Evidence) -> list[int]:

@@ -27,6 +27,19 @@ class CallObserver:
 
     def install(self, patches: Patches) -> None:
         patches.observe(nn.Module, private.MODULE_CALL, self._call)
+        patches.observe(nn.Module, "load_state_dict", self._load)
+
+    def _load(self, args: Any, kwargs: Any) -> Observation:
+        result, error = yield
+        if error is None:
+            missing, unsupplied = set(result.missing_keys), self.tape.catalogue.unsupplied
+            weights = list(args[0].named_parameters(remove_duplicate=False))
+            supplied = {id(weight) for name, weight in weights if name not in missing}
+            # Loading an adapter or one layer leaves most weights out, and says nothing about them.
+            is_whole = 2 * len(missing) < len(weights)
+            unsupplied.update({id(weight): weight for _, weight in weights if is_whole})
+            for key in supplied:
+                unsupplied.pop(key, None)
 
     def _call(self, args: Any, kwargs: Any) -> Observation:
         tape, module = self.tape, args[0]

@@ -42,6 +42,7 @@ class Catalogue:
         self.module_kinds: dict[str, str] = {}
         self.modules: list[nn.Module] = []  # the model's own
         self.resting: dict[int, torch.Tensor] = {}  # by the id of an engine's gathered copy, the parameter itself
+        self.unsupplied: dict[int, torch.Tensor] = {}  # by id, weights that a lenient load_state_dict left out
         self.stale = True  # the model may have changed since `refresh`
         self._held: dict[int, object] = {}  # keeps the ids above taken
         self._outsiders: Counter[str] = Counter()

@@ -29,7 +29,7 @@ def frames_of(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
 
 def describe(error: BaseException, tape: Tape, attached: bool) -> Failure:
     sources = tape.sources
-    frames = [(frame, line) for frame, line in frames_of(error.__traceback__) if sources.kind(frame) != OWN]
+    frames = [(frame, line) for frame, line in frames_of(error.__traceback__) if sources.kind(frame) > OWN]
     outside = [(frame, line) for frame, line in frames if sources.kind(frame) >= LIBRARY]
     fields: dict[str, Any] = {
         "source": sources.intern(*outside[-1]) if outside else None,

@@ -18,7 +18,7 @@ from dtypescope.record.gradients import Gradients
 from dtypescope.record.patches import Observation, Patches
 from dtypescope.record.readings import Reading, real_values, unobserved
 from dtypescope.record.sources import stack
-from dtypescope.record.tape import INPUTS, Stage, Tape, tensors_in
+from dtypescope.record.tape import INPUTS, NAME, PHASE, Stage, Tape, tensors_in
 from dtypescope.record.updates import Updates
 
 _SMALL_WEIGHT = 2**17  # elements; the temporaries for one such weight don't move the memory peak
@@ -132,6 +132,9 @@ class LoopObservers:
     def _begin_backward(self, outputs: Any, accumulates: bool) -> int:
         tape = self.tape
         tape.frameworks |= running_frameworks()
+        for row in tape.rows[-len(outputs) :]:
+            if row[NAME] == "ones_like":  # the seed gradient, made just before the engine starts
+                row[PHASE] = "backward"
         roots = tape.operands(outputs)
         event = self.gradients.event = tape.begin("backward" if accumulates else "grad", roots=roots)
         stage = tape.stages[event]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dtypescope.data import Tie
-from dtypescope.record.catalogue import Catalogue
+from dtypescope.record.catalogue import Catalogue, Leaf
 from dtypescope.record.readings import real_values, sample, unobserved
 
 _LOADED = "_is_hf_initialized"  # from_pretrained marks each tensor that the checkpoint supplied
@@ -46,8 +46,19 @@ def declared_ties(models: list[Any], catalogue: Catalogue) -> tuple[Tie, ...]:
         first, second = (catalogue.leaf_by_id.get(id(getattr(end, "weight", None))) for end in ends)
         if first is not None and second is not None:
             shared = first.tensor.is_meta or _same_values(first.tensor, second.tensor)
-            ties.append(Tie(first.name, (first if shared else second).name))
+            ties.append(
+                Tie(first.name, (first if shared else second).name, not shared and _replaced(model, first, second))
+            )
     return tuple(dict.fromkeys(ties))
+
+
+def _replaced(model: Any, first: Leaf, second: Leaf) -> bool:
+    """Some checkpoints declare a tie but hold two matrices, and some configs declare one that the class never makes."""
+    declared = getattr(model, "_tied_weights_keys", None) or ()
+    if first.tensor.shape != second.tensor.shape or not any(second.name.endswith(key) for key in declared):
+        return False
+    marks = {hasattr(leaf.tensor, _LOADED) for leaf in (first, second)}
+    return len(marks) == 2 or not model.config.name_or_path
 
 
 def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -59,13 +70,13 @@ def newly_initialised(catalogue: Catalogue, models: list[Any]) -> set[int]:
     """Ids of frozen parameters that the checkpoint didn't supply, and whose values are still an initialiser's."""
     leaves = catalogue.leaves.values()
     weights = [leaf.tensor for leaf in leaves if leaf.registered and not leaf.is_buffer and "lora_" not in leaf.name]
+    fresh = {key for key, weight in catalogue.unsupplied.items() if not weight.requires_grad}
     if not models or all(weight.requires_grad for weight in weights):
-        return set()
+        return fresh
     marked = sum(hasattr(weight, _LOADED) for weight in weights) * 2 > len(weights)
     # A model built from a config, or copied, has no marks. Only its task head is suspect then.
     suspects = zip(catalogue.module_kinds, catalogue.modules, strict=True) if marked else _task_heads(models)
     spreads = [getattr(inner.config, key, None) for inner in models for key in ("initializer_range", "init_std")]
-    fresh: set[int] = set()
     for name, module in suspects:
         weight = module._parameters.get("weight")
         if weight is None or weight.requires_grad or hasattr(weight, _LOADED) or "lora_" in name:

@@ -12,9 +12,9 @@ from types import CodeType, FrameType
 
 from dtypescope.data import Source
 
-# What a frame's code belongs to. Lines of the first three are never shown as a cause.
-OWN, TORCH, CLIPPING, LIBRARY, USER = range(5)
-_OWN_PACKAGES = ("dtypescope.record", "dtypescope.emulate")
+# What a frame's code belongs to. Lines of the first four are never shown as a cause.
+EMULATION, OWN, TORCH, CLIPPING, LIBRARY, USER = range(1, 7)
+_OWN_PACKAGES = ("dtypescope.record", "dtypescope.callback", "dtypescope.magic")
 _LITERAL = re.compile(r"""(["'])(?:\\.|(?!\1).)*(?:\1|$)""")
 _HARMLESS = re.compile(r"""["'](cpu|cuda|mps|mean|sum|none|input_ids|labels|attention_mask|[a-z, ]*->[a-z ]*)["']""")
 
@@ -43,7 +43,9 @@ class Sources:
         while frame is not None:
             code_id = id(frame.f_code)
             kind = kinds.get(code_id) or self.kind(frame)
-            if not site and kind != OWN:
+            if kind == EMULATION:  # a kernel in Python; what called it is the site
+                site = 0
+            elif not site and kind != OWN:
                 site = code_id << 20 | frame.f_lasti
             if kind >= LIBRARY:
                 key = (code_id, frame.f_lasti)
@@ -89,6 +91,8 @@ def module_name(frame: FrameType) -> str:
 
 def _classify(frame: FrameType) -> int:
     name = module_name(frame)
+    if name.startswith("dtypescope.emulate"):
+        return EMULATION
     if name.startswith(_OWN_PACKAGES):
         return OWN
     if name == "torch.nn.utils.clip_grad":

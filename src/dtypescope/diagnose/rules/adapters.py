@@ -57,8 +57,10 @@ def adapter_loaded_frozen(ev: Evidence) -> Iterator[Claim]:
         yield Claim(
             "error",
             "Nothing in the model is trainable",
-            f"All {len(ev.params):,} parameters have `requires_grad=False`, and there is no adapter, so the loss has no graph.",
-            "Unfreeze the layers to train with `requires_grad_(True)`, or add an adapter. `merge_and_unload()` leaves a model frozen.",
+            f"All {len(ev.params):,} parameters have `requires_grad=False`, and there is no adapter, so the loss has "
+            "no graph.",
+            "Unfreeze the layers to train with `requires_grad_(True)`, or add an adapter. `merge_and_unload()` "
+            "leaves a model frozen.",
             where=say.names(reversed(ev.params)),
             changes=[{"lora": True}],
             explains=[CRASH],
@@ -120,7 +122,8 @@ def new_weights_frozen(ev: Evidence) -> Iterator[Claim]:
     yield Claim(
         "warning",
         f"{say.sentence(say.holders(fresh))} was newly initialised, but is frozen",
-        "No checkpoint supplied those weights, and they feed the loss. They will stay random, and won't be saved with an adapter.",
+        "No checkpoint supplied those weights, and they feed the loss. They will stay random, and won't be saved "
+        "with an adapter.",
         f"Add `modules_to_save={list(heads)!r}` to the LoraConfig, or give it the right `task_type`."
         if ev.uses("peft")
         else "Unfreeze them with `requires_grad_(True)` before making the optimizer.",
@@ -151,13 +154,14 @@ def tied_weights_untied(ev: Evidence) -> Iterator[Claim]:
     They drift apart while the config still says that they are tied, so a merged model loses one on reloading."""
     for tie in ev.facts.ties:
         pair = [ev.facts.params[name] for name in dict.fromkeys((tie.input, tie.output)) if name in ev.facts.params]
-        if len(pair) == 2 and any(param.trainable for param in pair) and _were_one_tensor(ev, *pair):
+        if len(pair) == 2 and any(param.trainable for param in pair) and (tie.replaced or _were_one_tensor(ev, *pair)):
             by_peft = any(".modules_to_save." in param.name for param in pair)
             yield Claim(
                 "warning",
                 "The tied embeddings are now two separate tensors",
                 f"The config says `tie_word_embeddings=True`, but {say.holders(pair)} no longer share a weight"
-                f"{', since `modules_to_save` made copies' if by_peft else ''}. They will drift apart, and one may be lost on reloading.",
+                f"{', since `modules_to_save` made copies' if by_peft else ''}. They will drift apart, and one may be "
+                "lost on reloading.",
                 "Pass `ensure_weight_tying=True` to LoraConfig."
                 if by_peft
                 else "Call `model.tie_weights()` before making the optimizer.",
@@ -204,7 +208,8 @@ def zero_init_deadlock(ev: Evidence) -> Iterator[Claim]:
     yield Claim(
         "error",
         f"{say.count(len(stuck), 'tensor')} start at zero and can never leave it",
-        f"{say.sentence(say.listed(ordered[:2]))} are multiplied together, and both are all zeros. Each one's gradient is zero because of the other.",
+        f"{say.sentence(say.listed(ordered[:2]))} are multiplied together, and both are all zeros. Each one's "
+        "gradient is zero because of the other.",
         "Give one factor of each pair a random start, as LoRA does for A.",
         where=ordered,
         source=ev.ops[stuck[ordered[0]]].source,

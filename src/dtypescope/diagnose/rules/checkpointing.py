@@ -50,8 +50,10 @@ def reentrant_checkpoint_no_input_grad(ev: Evidence) -> Iterator[Claim]:
     alternative = ", or call `model.enable_input_require_grads()` on a text model" if ev.uses("transformers") else ""
     yield Claim(
         "error",
-        f"{say.count(len(params), 'trainable tensor')} behind reentrant checkpoints {'gets' if len(params) == 1 else 'get'} no gradient",
-        f"No positional input of the checkpoint around {say.listed([_block(ev, region) or ''])} ({say.entered(ev, region)}) "
+        f"{say.count(len(params), 'trainable tensor')} behind reentrant checkpoints "
+        f"{'gets' if len(params) == 1 else 'get'} no gradient",
+        f"No positional input of the checkpoint around {say.listed([_block(ev, region) or ''])} "
+        f"({say.entered(ev, region)}) "
         f"requires grad, so backward never enters it. That starves {say.holders(params)}.",
         f"Checkpoint with `use_reentrant=False`{alternative}.",
         where=[_block(ev, region), *say.names(params)],
@@ -104,7 +106,8 @@ def reentrant_checkpoint_side_output(ev: Evidence) -> Iterator[Claim]:
     index, region = found[0][0], ev.facts.regions[found[0][1]]
     message = (
         f"The result of {say.op_at(ev, index)} leaves the checkpoint ({say.entered(ev, region)}) other than as a "
-        "direct output, and reaches the loss. Reentrant checkpointing runs that first pass under `no_grad`, so it has no graph"
+        "direct output, and reaches the loss. Reentrant checkpointing runs that first pass under `no_grad`, so it "
+        "has no graph"
     )
     message += "." if ev.loss_has_no_graph else ", and its part of the gradient is silently lost."
     inside = range(region.first_op, region.end_op)
@@ -120,7 +123,7 @@ def reentrant_checkpoint_side_output(ev: Evidence) -> Iterator[Claim]:
         f"A tensor made {say.inside(ev.module_at(index))} leaves a reentrant checkpoint without its graph",
         message,
         "Checkpoint with `use_reentrant=False`, or return that tensor directly from the checkpointed function.",
-        where=[ev.module_at(index), _block(ev, region), *starved, *(ev.module_at(op) for op, _ in found)],
+        where=[ev.module_at(index), _block(ev, region), *starved],
         source=ev.ops[index].source,
         code=_non_reentrant_code(ev, region),
         op=index,
@@ -203,7 +206,8 @@ def checkpoint_recompute_mismatch(ev: Evidence) -> Iterator[Claim]:
             + ("." if failed else ", so its gradients are wrong."),
             "Turn the key-value cache off while training."
             if grows
-            else "Pass everything that the block reads as an argument, and keep its mode, dtype and random state the same until backward.",
+            else "Pass everything that the block reads as an argument, and keep its mode, dtype and random state the "
+            "same until backward.",
             where=[ev.module_at(index), block],
             source=again.source if index is None else ev.ops[index].source,
             code="model.config.use_cache = False" if grows else None,

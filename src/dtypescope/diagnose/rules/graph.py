@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from dtypescope.data import Param
@@ -11,6 +12,7 @@ from dtypescope.diagnose.evidence import Evidence
 from dtypescope.diagnose.registry import CRASH, Claim, rule
 
 FAMILY = "Graph"
+_TEACHER = re.compile(r"teacher|target|momentum|reference|(^|_)(ref|ema)(_|$)", re.IGNORECASE)
 
 
 def _symptoms(ev: Evidence, params: list[Param]) -> list[str]:
@@ -34,11 +36,13 @@ def teachers(ev: Evidence) -> set[str]:
         groups.setdefault(name.partition(".")[0], []).append(ev.facts.params[name])
     found: set[str] = set()
     for top, params in groups.items():
-        if any(use in feeds_trained for param in params for use in ev.uses_of.get(param.name, [])):
+        uses = {use for param in params for use in ev.uses_of.get(param.name, [])}
+        if uses & feeds_trained:
             continue
+        is_a_target = bool(uses & ev.feeds_loss)
         if (
-            any(word in top.lower() for word in ("teacher", "ref", "target", "ema", "momentum"))
-            or all((param.name.partition(".")[2], param.shape) in twins for param in params)
+            _TEACHER.search(top)
+            or (is_a_target and all((param.name.partition(".")[2], param.shape) in twins for param in params))
             or all(param.name in ev.written_by_hand for param in params)
             or (not trains_in_eval and all(param.module in in_eval for param in params))
         ):
@@ -47,7 +51,16 @@ def teachers(ev: Evidence) -> set[str]:
 
 
 def _students(ev: Evidence, broken: list[tuple[Param, Break]]) -> list[tuple[Param, Break]]:
-    return [(param, cause) for param, cause in broken if param.name not in ev.analysis(teachers)]
+    return [pair for pair in broken if pair[0].name not in ev.analysis(teachers) and not by_design(ev, pair[1])]
+
+
+def by_design(ev: Evidence, cause: Break) -> bool:
+    """A cut that transformers makes inside one of its own layers, as around a sparse-attention indexer."""
+    if cause.op is None or ev.loss_has_no_graph:
+        return False
+    place = ev.ops[cause.op] if cause.region is None else ev.facts.regions[cause.region]
+    source = ev.facts.source(place.source)
+    return source is not None and source.library == "transformers" and "/models/" in source.file
 
 
 def how_it_is_cut(ev: Evidence, index: int) -> str:
@@ -229,8 +242,10 @@ def unused_parameter(ev: Evidence) -> Iterator[Claim]:
         story.append("Under DistributedDataParallel this would raise on the second step.")
     flag = "`ddp_find_unused_parameters=True`" if ev.uses("trainer") else "`find_unused_parameters=True`"
     op = broken[0][1].op
+    # A recipe's batch is text alone, so it is no fault of the user's that a vision tower stays idle.
+    our_batch = ev.facts.recipe is not None and ev.uses("transformers") and not ran
     yield Claim(
-        "error" if strict_ddp or ev.loss_has_no_graph else "warning",
+        "error" if strict_ddp or ev.loss_has_no_graph else "info" if our_batch else "warning",
         f"{say.count(len(params), 'trainable tensor', 'has/have')} no effect on the loss",
         " ".join(story),
         "Freeze them with `requires_grad_(False)`, remove them, or use their output in the loss."
@@ -262,7 +277,8 @@ def unregistered_parameters(ev: Evidence) -> Iterator[Claim]:
     parent = None if call is None else ev.facts.calls[call].parent
     yield Claim(
         "error",
-        f"{say.count(len(params), 'tensor', 'gets/get')} gradients, but {'is' if len(params) == 1 else 'are'} missing from `model.parameters()`",
+        f"{say.count(len(params), 'tensor', 'gets/get')} gradients, but {'is' if len(params) == 1 else 'are'} missing "
+        "from `model.parameters()`",
         f"PyTorch doesn't know that {say.holders(params)} belong to the model, so they are never updated or saved.",
         "Make them in `__init__`, and hold them in `nn.ModuleList`, `nn.ModuleDict` or a bare `nn.Parameter`.",
         where=[params[0].name, ev.facts.module_of(parent), *say.names(params)],

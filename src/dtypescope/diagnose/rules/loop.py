@@ -65,7 +65,8 @@ def optimizer_holds_stale_params(ev: Evidence) -> Iterator[Claim]:
         yield Claim(
             "error",
             f"The optimizer holds {say.count(_strangers(ev), 'tensor')} that the model no longer uses",
-            f"The weights of {say.holders(orphans)} get gradients but aren't in the optimizer. They were replaced after it was made.",
+            f"The weights of {say.holders(orphans)} get gradients but aren't in the optimizer. They were replaced "
+            "after it was made.",
             "Make the optimizer after the last change to the model: loading, resizing, wrapping or replacing layers.",
             where=say.names(orphans),
             source=ev.events("update", "skip")[0][1].source,
@@ -89,7 +90,8 @@ def param_not_in_optimizer(ev: Evidence) -> Iterator[Claim]:
             "warning",
             f"{say.count(len(orphans), 'trainable tensor', 'gets/get')} gradients that no optimizer applies",
             f"No optimizer holds the weights of {say.holders(orphans)}, so they never change.",
-            "Add them with `optimizer.add_param_group`, or make the optimizer later. If they should stay fixed, freeze them and save the work.",
+            "Add them with `optimizer.add_param_group`, or make the optimizer later. If they should stay fixed, "
+            "freeze them and save the work.",
             where=say.names(orphans),
             source=ev.events("update", "skip")[0][1].source,
             explains=say.names(orphans),
@@ -143,20 +145,27 @@ def gradients_never_cleared(ev: Evidence) -> Iterator[Claim]:
 
 def _gradients_were_used(ev: Evidence, backward: Event) -> bool:
     """As in adversarial training or SAM, which read a gradient and then clear it. Logging its norm is no use."""
+    made = range(backward.first_op, backward.end_op)
+    pairs = ((ev.ops[op], ev.ops[user]) for op in made for user in ev.consumers.get(op, []))
     return any(
-        ev.ops[user].phase == "forward" and ev.ops[user].shape == ev.ops[op].shape and not ev.ops[user].name.endswith(_ONLY_LOOKS)
-        and ev.ops[user].name != "zero_"
-        for op in range(backward.first_op, backward.end_op)
-        for user in ev.consumers.get(op, [])
-    )  # fmt: skip
+        user.phase == "forward" and user.shape == gradient.shape and not user.name.endswith((*_ONLY_LOOKS, "zero_"))
+        for gradient, user in pairs
+    )
 
 
 def _fates(ev: Evidence) -> dict[int, dict[str, bool]]:
     """For each backward pass, whether each gradient that it gave was lost before its optimizer's next step."""
     fates: dict[int, dict[str, bool]] = {}
+    # L-BFGS runs passes inside its step, and reads each one's gradient itself.
+    updates = [event for _, event in ev.events("update")]
+    passes = {
+        index
+        for index, event in ev.events("backward")
+        if not any(update.first_op <= event.first_op < update.end_op for update in updates)
+    }
     for param in ev.params:
         steps, applied = _steps_of(ev, param), {update.event for update in param.updates if update.active}
-        arrivals = [arrival for arrival in param.arrivals if ev.facts.events[arrival.event].kind == "backward"]
+        arrivals = [arrival for arrival in param.arrivals if arrival.event in passes]
         for position, arrival in enumerate(arrivals):
             at = bisect_left(steps, arrival.event)
             if at == len(steps) or not arrival.peak:
@@ -231,7 +240,8 @@ def autocast_stale_weight_cache(ev: Evidence) -> Iterator[Claim]:
         "error",
         f"The forward pass uses stale copies of {say.count(len(stale), 'weight')}",
         "An autocast" + "".join(f", {say.entered(ev, region)}," for region in outermost) + " stays open across the "
-        f"update, so {say.op_at(ev, first)} reuses the cast made before it. The model computes as if it had never been updated.",
+        f"update, so {say.op_at(ev, first)} reuses the cast made before it. The model computes as if it had never "
+        "been updated.",
         "Wrap only the forward pass and the loss in autocast, or pass `cache_enabled=False`.",
         where=stale,
         source=outermost[0].source if outermost else None,

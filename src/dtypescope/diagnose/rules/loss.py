@@ -35,7 +35,7 @@ def zeroed_loss(ev: Evidence) -> tuple[int, int | None, list[Param]] | None:
             if not x.requires_grad and not (x.op is not None and "scalar_tensor" in ev.ops[x.op].name)
         ]
         forward = None if op.forward is None else ev.ops[op.forward]
-        scales = op.name == "mul" and (factors or 0 in op.scalars)
+        scales = op.name in ("mul", "mul_") and (factors or 0 in op.scalars)
         masks = forward is not None and forward.name.rstrip("_") in ("where", "masked_fill") and factors
         weighs = "loss" in op.name or "cross_entropy" in (op.node or "").lower()
         if not (scales or masks or (weighs and any(is_zero(ev, x) for x in factors) and "mse" not in op.name)):
@@ -82,7 +82,8 @@ def all_labels_ignored(ev: Evidence) -> Iterator[Claim]:
         f"No label in the batch counts, so the loss is {'NaN' if has_nan else '0'}",
         f"Every label that reaches {say.op_at(ev, index)} is ignored or masked. The model's outputs are not at "
         f"fault.{say.nan_in_log(ev)}",
-        "Print `(labels != -100).sum()` after collation. Raise the maximum length if it cuts off the answers, and drop examples with none.",
+        "Print `(labels != -100).sum()` after collation. Raise the maximum length if it cuts off the answers, and "
+        "drop examples with none.",
         where=ev.modules_near(index),
         source=op.source,
         op=index,
@@ -118,7 +119,8 @@ def zero_loss_weight(ev: Evidence) -> Iterator[Claim]:
         "error" if len(starved) == sum(bool(param.arrivals) for param in ev.params) else "warning",
         f"The loss is multiplied by zero, and {say.count(len(starved), 'tensor', 'gets/get')} only zero gradients",
         f"{say.sentence(say.op_at(ev, index if product is None else product))} weights the loss by {whence}.",
-        "Make that factor non-zero: give rewards that differ within a group, a mask that selects something, or a weight above 0.",
+        "Make that factor non-zero: give rewards that differ within a group, a mask that selects something, or a "
+        "weight above 0.",
         where=say.names(starved),
         source=ev.ops[index].source,
         op=product,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from dtypescope.data import Failure, Region
@@ -12,15 +13,22 @@ from dtypescope.data.dtypes import HALF, TORCH_NAMES, is_float
 from dtypescope.diagnose import wording as say
 from dtypescope.diagnose.dtype_origins import DtypeOrigin, describe, dtype_origin
 from dtypescope.diagnose.evidence import Evidence
+from dtypescope.diagnose.nonfinite import outbreak
 from dtypescope.diagnose.registry import CRASH, Claim, rule
 
 FAMILY = "Dtype mismatch"
 # The message only confirms that dtypes, and not shapes, were refused. The cause comes from the operands.
 _ABOUT_DTYPES = re.compile(r"dtype|\btype\b|\btypes\b|scalar_type|not implemented for '", re.IGNORECASE)
 _SPELLINGS = {
-    "fp16": r"Half|\bfloat16", "bf16": "BFloat16|bfloat16", "fp32": r"\b[Ff]loat(32|Tensor)?\b", "fp64": "[Dd]ouble|float64",
-    "int64": r"[Ll]ong|int64", "int32": r"\bInt|int32", "uint8": "Byte|unsigned char|uint8", "bool": "[Bb]ool",
-}  # fmt: skip
+    "fp16": r"Half|\bfloat16",
+    "bf16": "BFloat16|bfloat16",
+    "fp32": r"\b[Ff]loat(32|Tensor)?\b",
+    "fp64": "[Dd]ouble|float64",
+    "int64": "[Ll]ong|int64",
+    "int32": r"\bInt|int32",
+    "uint8": "Byte|unsigned char|uint8",
+    "bool": "[Bb]ool",
+}
 _BUILT_IN = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam", "Adadelta")
 
 
@@ -222,8 +230,10 @@ def optimizer_state_dtype_mismatch(ev: Evidence) -> Iterator[Claim]:
     yield Claim(
         "error" if crashed else "warning",
         f"The optimizer's state is {dtype}, but the weights are {param.dtype}",
-        f"`{key}` of {say.holders(p for p, _, _ in pairs)} is {dtype}. The model was cast after the state was made or loaded.",
-        "Cast the model first, and then load the optimizer's state. To repair it in place, load it again, which casts it.",
+        f"`{key}` of {say.holders(p for p, _, _ in pairs)} is {dtype}. The model was cast after the state was made or "
+        "loaded.",
+        "Cast the model first, and then load the optimizer's state. To repair it in place, load it again, which "
+        "casts it.",
         where=[p.name for p, _, _ in pairs],
         source=ev.error.source if ev.error and crashed else None,
         code="optimizer.load_state_dict(optimizer.state_dict())",
@@ -242,23 +252,25 @@ def optimizer_state_dtype_mismatch(ev: Evidence) -> Iterator[Claim]:
 def hidden_autocast(ev: Evidence) -> Iterator[Claim]:
     """The Trainer, accelerate and Lightning wrap the forward pass in autocast when a setting asks for mixed
     precision. Then fp32 inputs give half-precision outputs, although your code has no autocast in it."""
-    for index, op in ev.forward:
-        region = ev.autocast_at(op) if op.cast == "autocast" else None
-        source = None if region is None else ev.facts.source(region.source)
-        if (
-            region is not None
-            and source is not None
-            and source.library not in (None, "dtypescope")
-            and op.dtype == region.detail
-        ):
-            user = next(iter(ev.consumers.get(index, [])), index)
-            yield Claim(
-                "info",
-                f"{source.library} runs the forward pass under a {region.detail} autocast",
-                f"It was {say.entered(ev, region)}. That is why {say.op_at(ev, user)} gives {region.detail} from "
-                f"{op.inputs[0].dtype} inputs.",
-                f"If you didn't mean it, remove `{region.setting}`." if region.setting else "",
-                where=[ev.module_at(user)],
-                source=region.source,
-            )
-            return
+    found = ev.analysis(outbreak)
+    # The op that overflowed is the one that the user is asking about.
+    suspects = [] if found is None or found.origin is None else [x.op for x in ev.ops[found.origin].inputs]
+    casts = (index for index, op in ev.forward if op.cast == "autocast")
+    for index in chain((op for op in suspects if op is not None and ev.ops[op].cast == "autocast"), casts):
+        op, region = ev.ops[index], ev.autocast_at(ev.ops[index])
+        source = None if region is None or op.dtype != region.detail else ev.facts.source(region.source)
+        if region is None or source is None or source.library in (None, "dtypescope"):
+            continue
+        user = next(
+            (later for later in range(index, len(ev.ops)) if any(x.op == index for x in ev.ops[later].inputs)), index
+        )
+        yield Claim(
+            "info",
+            f"{source.library} runs the forward pass under a {region.detail} autocast",
+            f"It was {say.entered(ev, region)}. That is why {say.op_at(ev, user)} gives {region.detail} from "
+            f"{op.inputs[0].dtype} inputs.",
+            f"If you didn't mean it, remove `{region.setting}`." if region.setting else "",
+            where=[ev.module_at(user)],
+            source=region.source,
+        )
+        return

@@ -56,7 +56,7 @@ def fp16_activation_overflow(ev: Evidence) -> Iterator[Claim]:
     if index is None:
         return
     op, module = ev.ops[index], ev.module_at(index)
-    peaks = [ev.ops[x.op].peak or 0.0 for x in op.inputs if x.op is not None]
+    peaks = [ev.ops[x.op].peak or 0.0 for x in op.inputs if x.op is not None and not ev.ops[x.op].nonfinite]
     message = f"{say.sentence(say.op_at(ev, index))} took finite inputs"
     message += f" (up to {say.number(max(peaks))})" if peaks else ""
     message += " and gave a result beyond 65,504, fp16's largest number."
@@ -109,7 +109,8 @@ def epsilon_underflows_fp16(ev: Evidence) -> Iterator[Claim]:
         "error",
         f"The guard constant {constant:.9g} {fate} in {guard.dtype}",
         f"{say.sentence(say.op_at(ev, found.detail))} uses it in {guard.dtype}, where it protects nothing. "
-        f"`{ev.ops[found.origin].name}` then gives {say.number(ev.ops[found.origin].peak)} in {found.stage}.{say.nan_in_log(ev)}",
+        f"`{ev.ops[found.origin].name}` then gives {say.number(ev.ops[found.origin].peak)} in "
+        f"{found.stage}.{say.nan_in_log(ev)}",
         "Do that computation in fp32 (`x.float()`), or use a margin of at least 1e-4.",
         where=[*ev.modules_near(found.detail)[:2], ev.module_at(found.origin)],
         source=guard.source,
@@ -207,14 +208,20 @@ def fp16_adam_underflow(ev: Evidence) -> Iterator[Claim]:
     message = f"{kind} keeps its state in fp16, like the weights. Squared gradients below 3e-8 round to 0 there"
     message += f", and so does eps={first.eps:g}." if first.eps is not None and first.eps < FP16.smallest / 2 else "."
     if jumped:
-        title = f"Adam underflows in fp16, and moves weights by {say.number(max(_jump(u) for p in jumped for u in p.updates))} × lr"
+        title = (
+            "Adam underflows in fp16, and moves weights by "
+            f"{say.number(max(_jump(u) for p in jumped for u in p.updates))} × lr"
+        )
     elif spoilt:
         title = f"Adam underflows in fp16, and {say.count(len(spoilt), 'tensor', 'turns/turn')} NaN or infinite"
         message += " The update divides by zero."
     else:
         title = "Adam's second moment underflows in fp16 (predicted: the next steps blow up)"
         share = max(update.dead_moment or 0 for p in doomed for update in p.updates)
-        message += f" It is already 0 for up to {share:.0%} of the elements that have a gradient, so later steps divide by almost nothing."
+        message += (
+            f" It is already 0 for up to {share:.0%} of the elements that have a gradient, so later steps divide by "
+            "almost nothing."
+        )
     setting = "`fp16=True`" if ev.uses("trainer") else "autocast and a GradScaler"
     yield Claim(
         "error" if jumped or spoilt else "warning",
@@ -225,7 +232,7 @@ def fp16_adam_underflow(ev: Evidence) -> Iterator[Claim]:
         source=event.source,
         code=say.UPCAST_TRAINABLE,
         op=found.origin if found and spoilt else None,
-        changes=[*say.upcast_changes(ev), *([{"load_dtype": "bf16"}] if ev.has_bf16 else [])],
+        changes=[*say.upcast_changes(ev), *say.bf16_changes(ev)],
         explains=_symptoms(ev) if spoilt or jumped else [],
     )
 
@@ -255,8 +262,14 @@ def nan_in_backward(ev: Evidence) -> Iterator[Claim]:
         return
     spoilt = f"{say.count(len(found.params), 'tensor', 'gets/get')} a non-finite gradient"
     if found.detail is None or found.origin is None:
-        yield Claim("error", f"The loss is finite, but {spoilt}", "The op that made it wasn't recorded.",
-                    "Look at the backward of the last of these layers.", say.names(found.params), explains=_symptoms(ev))  # fmt: skip
+        yield Claim(
+            "error",
+            f"The loss is finite, but {spoilt}",
+            "The op that made it wasn't recorded.",
+            "Look at the backward of the last of these layers.",
+            where=say.names(found.params),
+            explains=_symptoms(ev),
+        )
         return
     op = ev.ops[found.detail]
     line = op.forward if ev.ops[found.origin].phase == "backward" else found.origin
@@ -266,7 +279,8 @@ def nan_in_backward(ev: Evidence) -> Iterator[Claim]:
     advice = next((text for start, text in _ADVICE.items() if (op.node or "").startswith(start)), fallback)
     yield Claim(
         "error",
-        f"`{op.node or op.name}` makes {'an fp16 overflow' if too_large else say.number(op.peak)} in backward, though the loss is finite",
+        f"`{op.node or op.name}` makes {'an fp16 overflow' if too_large else say.number(op.peak)} in backward, though "
+        "the loss is finite",
         f"It is the backward of {place}. From there {spoilt}.{say.nan_in_log(ev)}",
         "Average the loss rather than summing it, or compute that part in fp32." if too_large else advice,
         where=[*ev.modules_near(found.detail if line is None else line), *say.names(found.params)],

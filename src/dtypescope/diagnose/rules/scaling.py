@@ -30,8 +30,14 @@ def _how_they_got(ev: Evidence, params: list[Param]) -> str:
     if any(is_adapter(p.name) for p in params):
         return f"The adapter was made in the base model's dtype, {dtype}, and nothing raised it to fp32."
     if others:
-        return f"{say.sentence(say.holders(params))} stayed in {dtype}, unlike {say.count(len(others), 'fp32 trainable tensor')}."
-    return f"The model was loaded in {dtype} or cast to it, but mixed precision expects fp32 weights and casts them itself."
+        return (
+            f"{say.sentence(say.holders(params))} stayed in {dtype}, unlike "
+            f"{say.count(len(others), 'fp32 trainable tensor')}."
+        )
+    return (
+        f"The model was loaded in {dtype} or cast to it, but mixed precision expects fp32 weights and casts them "
+        "itself."
+    )
 
 
 def _scaler_claim(ev: Evidence, params: list[Param], refuser: str, if_it_ran: str) -> Claim:
@@ -216,7 +222,10 @@ def fp16_gradient_underflow(ev: Evidence) -> Iterator[Claim]:
             + (f", or {say.use_bf16(ev)}." if ev.has_bf16 else "."),
             where=[p.name for p in hurt],
             source=ev.ops[op].source,
-            code="scaler = torch.amp.GradScaler()\nscaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()",
+            code=(
+                "scaler = torch.amp.GradScaler()\nscaler.scale(loss).backward()\nscaler.step(optimizer)\n"
+                "scaler.update()"
+            ),
             op=op,
             changes=[{"amp": "fp16", "upcast_trainable": True}, *say.bf16_changes(ev)],
             explains=[ZEROS],

@@ -1,0 +1,116 @@
+"""`TraceCallback`: trace a stretch of a transformers Trainer's run."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from os import PathLike
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from dtypescope.errors import DtypescopeError, RecipeError
+from dtypescope.record import MAX_SKIPS
+from dtypescope.record.sources import stack
+from dtypescope.result import Trace, unfinished
+from dtypescope.tracing import DEFAULT_UPDATES, display, record_into
+
+
+class TraceCallback(TrainerCallback):  # type: ignore[misc]
+    """Traces the first updates of a `Trainer`, or those from a later `step`, and leaves the result in `.trace`.
+
+    step: the step to begin at, as the Trainer's log counts them.
+    updates: how many updates to trace; by default 5 from the start, or 1 from a chosen step.
+    stop: whether to stop training after the trace.
+    show: whether to show the report.
+    save_to: a folder in which each rank writes its trace.
+    """
+
+    def __init__(
+        self,
+        *,
+        step: int | None = None,
+        updates: int | None = None,
+        stop: bool = False,
+        show: bool = True,
+        save_to: str | PathLike[str] | None = None,
+    ) -> None:
+        for name, value in (("step", step), ("updates", updates)):
+            if value is not None and (type(value) is not int or value < 1):
+                raise RecipeError(f"{name} must be a whole number, at least 1, not {value!r}.")
+        self.trace: Trace | None = None
+        self._step, self._updates = step or 1, updates or (1 if step else DEFAULT_UPDATES)
+        self._stop, self._show, self._save_to = stop, show, save_to
+        self._running: tuple[ExitStack, Trace, Any] | None = None
+        self._updated = self._skipped = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._finish()
+        self.trace = None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.trace is not None or self._running is not None or state.global_step + 1 < self._step:
+            return
+        trainer, result = _running_trainer(), unfinished()
+        with ExitStack() as contexts:
+            contexts.enter_context(record_into(result, trainer.model, None, None, save_to=self._save_to))
+            # The Trainer tells callbacks nothing of an exception, so these end the trace on one.
+            for owner, name in (
+                (trainer, "get_batch_samples"),
+                (trainer, "training_step"),
+                (trainer, "_maybe_log_save_evaluate"),
+                (trainer.accelerator, "clip_grad_norm_"),
+                (trainer.optimizer, "step"),
+            ):
+                if hasattr(owner, name):
+                    contexts.callback(_guard(owner, name, self._finish))
+            self._running, self._updated, self._skipped = (contexts.pop_all(), result, trainer), 0, 0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._running is None:
+            return
+        skipped = bool(self._running[2].accelerator.optimizer_step_was_skipped)
+        self._updated, self._skipped = self._updated + (not skipped), self._skipped + skipped
+        if self._updated >= self._updates or self._skipped >= MAX_SKIPS:
+            self._finish()
+            control.should_training_stop = control.should_training_stop or self._stop
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._finish()
+        if self.trace is None:
+            warnings.warn(f"Training ended at step {state.global_step}, before step {self._step}.", stacklevel=1)
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        if self._running is None:
+            return
+        (contexts, self.trace, trainer), self._running = self._running, None
+        contexts.__exit__(None if error is None else type(error), error, None if error is None else error.__traceback__)
+        if self._show and (error is not None or trainer.is_world_process_zero()):
+            display(self.trace)
+
+
+def _running_trainer() -> Any:
+    """A callback isn't given its Trainer."""
+    for frame in stack():
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), Trainer):
+            return owner
+    raise DtypescopeError("TraceCallback works only inside a transformers Trainer. Use ds.trace for other loops.")
+
+
+def _guard(owner: Any, name: str, on_error: Callable[[BaseException], None]) -> Callable[[], None]:
+    """Report exceptions from one object's method. Returns the function that undoes that."""
+    method, own = getattr(owner, name), name in vars(owner)
+
+    @functools.wraps(method)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            on_error(error)
+            raise
+
+    setattr(owner, name, guarded)
+    return lambda: setattr(owner, name, method) if own else delattr(owner, name)

@@ -1,0 +1,53 @@
+"""The `%%dtypescope` cell magic. Registering it imports nothing heavy."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+
+from dtypescope.errors import RecipeError
+
+
+@magic_arguments(name="%dtypescope")
+@argument("model", nargs="?", help="the variable that holds the model; by default, the first module that trains")
+@argument("--hardware", help="behave as on this card, such as T4")
+@argument("--updates", type=int, help="how many optimizer steps to trace (5)")
+@argument("--to", metavar="NAME", default="_trace", help="the variable that gets the trace (_trace)")
+def _trace_cell(shell: Any, line: str, cell: str) -> None:
+    """Trace the training code in this cell, and show the report when it ends or crashes."""
+    from dtypescope.tracing import trace
+
+    __tracebackhide__ = True
+    options = parse_argstring(_trace_cell, line)
+    if not options.to.isidentifier():
+        raise UsageError(f"--to needs a variable's name, not {options.to!r}.")
+    settings = {} if options.updates is None else {"updates": options.updates}
+    source = "\n" + shell.transform_cell(cell)  # the magic is line 1
+    code = compile(source, shell.compile.cache(source, shell.execution_count), "exec", dont_inherit=True)
+    started = False
+    try:
+        with trace(_look_up(shell, options.model), hardware=options.hardware, show=True, **settings) as result:
+            shell.user_ns[options.to], started = result, True
+            exec(code, shell.user_global_ns, shell.user_ns)
+    except RecipeError as error:
+        if started:
+            raise
+        raise UsageError(str(error)) from None
+
+
+def _look_up(shell: Any, dotted: str | None) -> Any:
+    if dotted is None:
+        return None
+    name, *attributes = dotted.split(".")
+    try:
+        return functools.reduce(getattr, attributes, shell.user_ns[name])
+    except (KeyError, AttributeError):
+        raise UsageError(f"There is no {dotted} yet. If this cell makes the model, leave its name out.") from None
+
+
+def register(shell: Any) -> None:
+    magic = functools.update_wrapper(functools.partial(_trace_cell, shell), _trace_cell)
+    shell.register_magic_function(magic, "cell", "dtypescope")
