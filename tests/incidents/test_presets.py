@@ -32,7 +32,6 @@ def test_a_preset_really_fails_and_its_cause_is_named(title):
     ("title", "change"),
     [
         ("The cast that was blamed", {"checkpointing": "non-reentrant"}),
-        ("The fused norm (stand-in)", {"lora": True}),
         ("Attempting to unscale FP16 gradients", {"upcast_trainable": True}),
         ("One normal loss, then 0", {"load_dtype": "fp32"}),
         ("ZeRO++ in bf16 (stand-in)", {"load_dtype": "fp16", "amp": "fp16"}),
@@ -50,7 +49,13 @@ def test_the_blamed_cast_is_innocent():
 def test_autocast_hides_the_gathered_fp16_weight_but_not_from_the_trace():
     trace = ds.run(PRESETS["ZeRO++ in bf16 (stand-in)"]().replace(amp="bf16"))
     assert trace.error is None
-    assert trace.findings[0].rule == "zero-quantised-weights-bf16"
+    assert any(op.cast == "autocast" and op.inputs[0].name and op.inputs[0].dtype == "fp16" for op in trace.ops)
+
+
+def test_frozen_norms_raise_nothing_but_still_bypass_the_wrapper():
+    trace = ds.run(PRESETS["The fused norm (stand-in)"]().replace(lora=True))
+    assert trace.error is None
+    assert trace.findings[0].rule == "parameter-bypasses-wrapper"
 
 
 def test_the_hidden_autocast_is_accelerates_and_its_state_is_put_back():
