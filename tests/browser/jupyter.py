@@ -23,6 +23,7 @@ class Server(NamedTuple):
     url: str
     token: str
     root: Path
+    settings: Path
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def jupyter_lab(folder):
                 assert time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
             port = json.loads(next(runtime.glob("jpserver-*.json")).read_text())["port"]
-            yield Server(f"http://127.0.0.1:{port}", token, root)
+            yield Server(f"http://127.0.0.1:{port}", token, root, config / "lab" / "user-settings")
         finally:
             process.terminate()
 
@@ -79,6 +80,12 @@ class Notebook:
         self.server, self.page = server, page
         page.set_default_timeout(PATIENCE)
         self.lab = page.locator(".ds-lab")
+
+    def configure(self, plugin, **settings):
+        """Sets one of JupyterLab's own preferences, for the next notebook to be opened."""
+        file = self.server.settings / "@jupyterlab" / "apputils-extension" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
 
     def open(self, *cells):
         name = f"{secrets.token_hex(4)}.ipynb"
@@ -109,6 +116,15 @@ class Notebook:
     def tick(self, label):
         return self.lab.get_by_role("checkbox", name=label, exact=True)
 
+    def press_by_keyboard(self, target):
+        for _ in range(80):
+            if target.evaluate("target => target === document.activeElement"):
+                self.page.keyboard.press("Enter")
+                return
+            self.page.keyboard.press("Tab")
+        raise AssertionError(f"The Tab key never reached {target}")
+
     def close(self):
         self.page.evaluate(f"async () => {{ await {_CONTEXT}?.shutdown() }}")
         self.page.close()
+        shutil.rmtree(self.server.settings, ignore_errors=True)

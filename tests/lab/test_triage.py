@@ -30,8 +30,7 @@ def test_a_pasted_config_shows_its_origins_and_a_fix_in_its_own_keys(open_lab):
     assert UNSCALE in screen.text
     screen.press("List the fixes")
     assert UNSCALE in screen.text
-    assert "# axolotl has no key for upcast_trainable=True" in screen.text
-    assert "-fp16: true" in screen.text
+    assert "upcast_trainable=True, so that has to be done in code" in screen.text
     screen.press("Apply and re-run")
     assert lab.trace.healthy
     assert "bf16" not in (lab.recipe.amp, lab.recipe.load_dtype)
@@ -66,11 +65,11 @@ def test_a_log_gives_candidates_whose_examples_run(open_lab):
     screen.paste(TRACEBACK, "Explain log")
     assert "Candidates, not findings" in screen.text
     assert lab.trace is None
-    screen.press("Show me")
+    screen.press("Run an example")
     assert lab.trace.findings[0].rule == "fp16-params-with-grad-scaler"
     screen.paste("Everything is fine", "Explain log")
     assert "No rule is known" in screen.text
-    assert not screen.all("Show me")
+    assert not screen.all("Run an example")
 
 
 @pytest.mark.parametrize(("pasted", "said"), [(" ", "The box is empty"), ("adapter: lora\nbf16: [true\n", "line")])

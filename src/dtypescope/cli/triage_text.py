@@ -10,7 +10,7 @@ from dtypescope.data import Finding
 from dtypescope.recipe import Recipe
 from dtypescope.recipe.configs import framework_diff
 from dtypescope.render.origin import change_words, value_words
-from dtypescope.render.plain import _finding, _wrapped
+from dtypescope.render.plain import finding_lines, wrapped
 from dtypescope.render.sweep import aligned
 from dtypescope.render.theme import SYMBOLS
 from dtypescope.result import Trace
@@ -38,13 +38,13 @@ def provenance_text(recipe: Recipe) -> str:
         *(f"Not modelled: {key}" for key in found.unmodelled),
         *(f"Note: {note}" for note in found.notes),
     ]
-    return "\n".join([*lines, *(line for remark in remarks for line in _wrapped(remark))])
+    return "\n".join([*lines, *(line for remark in remarks for line in wrapped(remark))])
 
 
 def predictions_text(recipe: Recipe, findings: Sequence[Finding]) -> str:
     parts = ["Predicted from the configs and the installed versions, before anything ran:"]
     for finding in findings:
-        parts.append("\n".join(_finding(finding)))
+        parts.append("\n".join(finding_lines(finding)))
         if (
             finding.severity != "info"
             and finding.changes
@@ -62,12 +62,12 @@ def fixes_text(broken: Trace, proven: Sequence[tuple[Attempt, str]], rejected: S
     if rejected:
         tried = [f"{change_words(recipe, attempt.recipe)}: {attempt.rejected}" for attempt in rejected]
         more = [f"and {len(tried) - _MOST_REJECTED} more"] if len(tried) > _MOST_REJECTED else []
-        parts.append("\n".join(["Tried and rejected", *_wrapped("\n".join([*tried[:_MOST_REJECTED], *more]))]))
+        parts.append("\n".join(["Tried and rejected", *wrapped("\n".join([*tried[:_MOST_REJECTED], *more]))]))
     parts.append("Fixes that ran healthy, the best first" if proven else "No nearby recipe ran healthy.")
     for place, (attempt, diff) in enumerate(proven[:_MOST_FIXES], 1):
         own_notes = [note for note in attempt.trace.notes if note not in broken.notes] if attempt.trace else []
         title = f"{SYMBOLS['ok']} {place}. {change_words(recipe, attempt.recipe)}"
-        parts.append("\n".join([title, *_wrapped(" ".join(own_notes)), _indented(diff)]).rstrip())
+        parts.append("\n".join([title, *wrapped(" ".join(own_notes)), _indented(diff)]).rstrip())
     if len(proven) > _MOST_FIXES:
         parts.append(f"--json lists all {len(proven)}.")
     return "\n\n".join(parts)

@@ -76,7 +76,7 @@ class Fixes:
             use.disabled = applied
             title = el("div.para", flagged("ok"), " ", el("b.mono", self._changes(attempt)))
             summary = [title, el("div.para", "Peak memory: ", _memory(attempt)) if attempt.memory else None]
-            rows.append(kit.item(use, summary, self._diff(attempt)))
+            rows.append(kit.classed(w.HBox([use, kit.panel(summary, self._diff(attempt))]), "item"))
         if rejected:
             in_sight = self._bench.trace is self._broken  # until a fix is applied
             tried = ([el("span.mono", self._changes(a)), _memory(a), with_code(a.rejected or "")] for a in rejected)

@@ -83,15 +83,16 @@ class Importer:
         self._start(read_text(texts).replace(hardware=self._controls.recipe.hardware))
 
     def _explain(self, log: str) -> None:
+        self._status.progress("Reading the log")
         from dtypescope.diagnose.logs import read_log
 
         reading = read_log(log)
         rows = [kit.panel(heading(_CANDIDATES))] if reading.candidates else []
-        for candidate in reading.candidates:
-            example = partial(self._start, candidate.recipe) if candidate.recipe else lambda: None
-            run = kit.button("Show me", self._status.guard(example), tooltip="Run a small example of this fault")
-            run.layout.visibility = None if candidate.recipe else "hidden"
-            rows.append(kit.item(run, candidate_html(candidate)))
+        for place, candidate in enumerate(reading.candidates):
+            rows.append(kit.panel(candidate_html(reading.candidates, place)))
+            if candidate.recipe:
+                example = self._status.guard(partial(self._start, candidate.recipe))
+                rows.append(kit.row(kit.button("Run an example", example), tight=True))
         kit.refill(self._candidates, [*rows, kit.panel(aside(with_code(note)) for note in reading.notes)])
 
 

@@ -25,7 +25,7 @@ def display_widget(widget: Any) -> None:
 def as_a_cell(action: Callable[[], object]) -> None:
     """Runs a widget's callback on the thread that runs cells, and waits for it.
 
-    JupyterLab 4.4 and ipykernel 7 put callbacks on a "subshell" thread. There the stop button can't reach a step,
+    Some releases of JupyterLab, with ipykernel 7, put callbacks on a "subshell" thread. There the stop button can't reach a step,
     and the step's process-wide emulation would leak into any cell that is running beside it.
     """
     loop = getattr(_kernel(), "io_loop", None)

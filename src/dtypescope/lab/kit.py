@@ -25,6 +25,7 @@ _STYLE = f"""
 & .widget-checkbox label{{display:flex;align-items:center}}
 & .widget-checkbox input{{margin:0 5px 0 0;accent-color:{_ACCENT}}}
 & input[type=text],& select,& textarea{{border-radius:4px;font-family:inherit}}
+& .widget-dropdown>select{{appearance:auto;background-image:none;padding-right:2px}}
 & .widget-button,& .widget-toggle-button,& .widget-upload{{width:auto;padding:0 11px;border-radius:4px;
 font-family:inherit;background:{tint(GREY, 0.17)};box-shadow:none}}
 & .widget-toggle-buttons{{display:flex;flex-direction:row;align-items:center;height:auto}}
@@ -85,11 +86,6 @@ def button(label: str, on_click: Callable[..., object], *, primary: bool = False
     made = w.Button(description=label, button_style="primary" if primary else "", tooltip=tooltip)
     made.on_click(on_click)
     return made
-
-
-def item(action: Widget, *children: Child) -> Widget:
-    """A button, and beside it what it acts on."""
-    return classed(w.HBox([action, panel(*children)]), "item")
 
 
 def write(panel: Widget, *children: Child) -> None:

@@ -68,7 +68,7 @@ class Tabs:
 
     def _draw(self, name: str, trace: Trace) -> Markup:
         if name == "gradients" and self._search.value.strip():
-            return gradients.table_html(gradients.entries(trace, trace.findings, self._search.value))
+            return gradients.table_html(gradients.entries(trace, trace.findings, self._search.value), fold=False)
         if name in VIEWS:
             return VIEWS[name].html(trace, trace.findings)
         return {"compare": self._comparison, "code": self._code, "share": _share}[name](trace)

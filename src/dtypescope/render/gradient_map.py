@@ -23,7 +23,7 @@ STATE_WORDS: dict[GradState, str] = {
     "frozen": "frozen",
 }
 MOST_ROLES = 48
-_WIDTH, _LABELS, _CELLS, _ROW = 760, 288, 366, 18
+_WIDTH, _LABELS, _CELLS, _ROW = 700, 288, 362, 18
 _FLOWING = "#3f9c9a"
 
 

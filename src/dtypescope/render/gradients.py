@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,18 +14,19 @@ from dtypescope import diagnose
 from dtypescope.data import Facts, Finding, GradState, Param
 from dtypescope.render.gradient_map import STATE_WORDS, places
 from dtypescope.render.markup import Child, el, join
-from dtypescope.render.parts import aside, chip, chips, flagged, with_code
+from dtypescope.render.parts import aside, chip, chips, disclosure, flagged, with_code
 from dtypescope.render.theme import stylesheet
 from dtypescope.render.words import number, share, short_name
 
 MOST_ENTRIES = 150
+_FEW = 5
 _TONES = {"nonfinite": "error", "missing": "error", "ok": "ok"}
 _STYLE = stylesheet("""
 & .params td.why{padding:0 0 3px 14px}
 & .table tr:has(+tr .why) td{border-bottom:0}
 & .params td{white-space:nowrap}
 & .params td:first-child{white-space:normal;overflow-wrap:anywhere;min-width:200px}
-& .params td.reason,& .params td.why{white-space:normal;min-width:170px;opacity:.8}
+& .params td.reason,& .params td.why{white-space:normal;min-width:130px;opacity:.8}
 & .params .mono{font-size:11px}
 """)
 
@@ -84,15 +86,25 @@ def _range(values: Iterable[float | None], spell: Callable[[float], str]) -> str
     return " – ".join(dict.fromkeys([spell(min(known)), spell(max(known))])) if known else ""
 
 
-def table_html(found: Sequence[Entry]) -> Markup:
+def table_html(found: Sequence[Entry], *, fold: bool = True) -> Markup:
+    """With `fold`, a long list of frozen parameters starts closed."""
     if not found:
         return aside("No parameter matches.")
     shown = found[:MOST_ENTRIES]
-    headers = ["parameter", "dtype", "gradient", "optimizer", "norm", "changed"]
-    rows = [el("tr", (el("th", header) for header in headers)), *(row for entry in shown for row in _rows(entry))]
+    frozen = [entry for entry in shown if entry.state == "frozen" and not entry.blamed]
+    if fold and _FEW < len(frozen) < len(shown):  # they are listed last
+        tables = [_table(shown[: -len(frozen)]), disclosure("the frozen parameters", _table(frozen))]
+    else:
+        tables = [_table(shown)]
     more = aside(f"{len(found) - len(shown):,} more rows are left out.") if len(found) > len(shown) else None
     legend = aside("“changed” is the share of a tensor's elements that the latest update really changed.")
-    return join([_STYLE, el("div.scroll", el("table.table.params", rows)), more, legend])
+    return join([_STYLE, tables, more, legend])
+
+
+def _table(shown: Sequence[Entry]) -> Markup:
+    headers = ("parameter", "dtype", "gradient", "optimizer", "norm", "changed")
+    head = el("tr", (el("th", header) for header in headers))
+    return el("div.scroll", el("table.table.params", head, map(_rows, shown)))
 
 
 def _rows(entry: Entry) -> Iterator[Markup]:
@@ -100,7 +112,10 @@ def _rows(entry: Entry) -> Iterator[Markup]:
     word = STATE_WORDS[entry.state]
     state = flagged(_TONES[entry.state], word) if entry.state in _TONES else word
     cells: list[Child] = [
-        [el("span.mono", entry.name), el("b", " ", flagged("error", "blamed")) if entry.blamed else None],
+        [
+            el("span.mono", join(re.split(r"(?<=\.)", entry.name), el("wbr"))),
+            el("b", " ", flagged("error", "blamed")) if entry.blamed else None,
+        ],
         chip(entry.dtype),
         [entry.grad_dtype and [chip(entry.grad_dtype), " "], state],
         [entry.optimizer, " ", chips(entry.state_dtypes)],

@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 
 Child: TypeAlias = "str | Iterable[Child] | None"
 CLASS_PREFIX = "ds-"  # keeps the host page's rules for names such as "row" away
-_VOID = frozenset({"br", "img", "meta"})
+_VOID = frozenset({"br", "img", "meta", "wbr"})
 
 
 def join(children: Iterable[Child], separator: str = "") -> Markup:

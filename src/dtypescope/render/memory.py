@@ -11,7 +11,7 @@ from dtypescope.render.markup import el, join
 from dtypescope.render.theme import GREY, TONES, colour
 from dtypescope.render.words import share, size
 
-_WIDTH, _LEFT, _BARS, _ROW = 720, 104, 330, 24
+_WIDTH, _LEFT, _BARS, _ROW = 670, 96, 290, 24
 _METHODS = {"measured": "measured", "estimated": "estimated", "partial": "a lower bound"}
 _TIGHT = 0.9  # of a card; CUDA and its allocator need the rest
 LEFT_OUT = "These are tensors only: the CUDA context, the allocator's cache and kernels' workspaces come on top."

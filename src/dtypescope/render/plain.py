@@ -33,13 +33,13 @@ def text(facts: Facts, findings: Sequence[Finding]) -> str:
         _guarded("The strip of stages", lambda: stages.strip_text(stages.stages(facts, findings))),
         error_text(facts).splitlines() if facts.error else [],
         _all_clear(facts, findings),
-        *(_finding(finding) for finding in findings),
+        *(finding_lines(finding) for finding in findings),
         _guarded("The list of notes", lambda: _reassurances(facts)),
         _titled("Ranks", lambda: _ranks(facts)),
         _titled("Dtype flow", lambda: flow_lines(flow) if (flow := lay_out(facts, findings)).rows else []),
         _titled("Gradients", lambda: _gradients(facts, findings)),
         _titled("Memory", lambda: _memory(facts)),
-        [line for note in caveats(facts) for line in _wrapped(f"Note: {note}", "")],
+        [line for note in caveats(facts) for line in wrapped(f"Note: {note}", "")],
     ]
     return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
 
@@ -114,7 +114,7 @@ def _titled(title: str, write: Callable[[], list[str]]) -> list[str]:
     return [title, *(f"  {line}".rstrip() for line in lines)] if lines else []
 
 
-def _wrapped(words: str, indent: str = "  ") -> list[str]:
+def wrapped(words: str, indent: str = "  ") -> list[str]:
     wrapper = textwrap.TextWrapper(
         WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
@@ -123,20 +123,20 @@ def _wrapped(words: str, indent: str = "  ") -> list[str]:
 
 def _all_clear(facts: Facts, findings: Sequence[Finding]) -> list[str]:
     clear = all_clear(facts, findings)
-    return [f"{SYMBOLS['ok']} {clear[0]}", *_wrapped(clear[1])] if clear else []
+    return [f"{SYMBOLS['ok']} {clear[0]}", *wrapped(clear[1])] if clear else []
 
 
 def _reassurances(facts: Facts) -> list[str]:
-    return [line for words in reassurances(facts) for line in _wrapped(f"{SYMBOLS['ok']} {words}", "")]
+    return [line for words in reassurances(facts) for line in wrapped(f"{SYMBOLS['ok']} {words}", "")]
 
 
-def _finding(finding: Finding) -> list[str]:
+def finding_lines(finding: Finding) -> list[str]:
     lines = [f"{SYMBOLS[finding.severity]} {finding.severity}: {finding.title} [{finding.rule}]"]
-    lines += _wrapped(finding.message)
-    lines += _wrapped(f"Where: {', '.join(names_of(finding))}") if finding.where else []
+    lines += wrapped(finding.message)
+    lines += wrapped(f"Where: {', '.join(names_of(finding))}") if finding.where else []
     lines += [f"  At: {finding.source}"] if finding.source else []
-    lines += (line for title in finding.consequences for line in _wrapped(f"As a result: {title}"))
-    lines += _wrapped(f"Fix: {finding.fix}") if finding.fix else []
+    lines += (line for title in finding.consequences for line in wrapped(f"As a result: {title}"))
+    lines += wrapped(f"Fix: {finding.fix}") if finding.fix else []
     return lines + [f"      {line}".rstrip() for line in (finding.code or "").splitlines()]
 
 
@@ -162,7 +162,7 @@ def _gradients(facts: Facts, findings: Sequence[Finding]) -> list[str]:
     lines += aligned([headers, *rows]) if rows else []
     lines += [f"and {len(found) - len(shown):,} more rows"] if len(found) > len(shown) else []
     reasons = dict.fromkeys((STATE_WORDS[entry.state], entry.why) for entry in shown if entry.why)
-    return lines + [line for state, why in reasons for line in _wrapped(f"{state}: {why}", "")]
+    return lines + [line for state, why in reasons for line in wrapped(f"{state}: {why}", "")]
 
 
 def _memory(facts: Facts) -> list[str]:

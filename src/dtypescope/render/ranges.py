@@ -14,7 +14,7 @@ from dtypescope.render.flow.passes import Pass, choose_pass
 from dtypescope.render.theme import GREY, TONES, colour
 from dtypescope.render.words import number, share, short_name, tail
 
-_WIDTH, _LEFT, _RIGHT, _PLOT = 760, 46, 590, 130
+_WIDTH, _LEFT, _RIGHT, _PLOT = 670, 46, 504, 130
 _COLUMNS = 136  # points in one column are shown by their largest
 _LOW, _HIGH = -32, 24  # powers of two on the axes
 _FLUSH = math.log2(FP16.smallest) - 1  # up to here, fp16 rounds to zero
@@ -180,7 +180,7 @@ def _scales(drawing: Drawing, y: float, magnitudes: Magnitudes) -> float:
     for line, label in enumerate(("At a loss scale of", "would underflow in fp16", "would overflow")):
         drawing.add(Text(2, y + 10 + 19 * line, label, bold=not line))
     for column, power in enumerate(SCALES):
-        x = 212 + column * 63
+        x = 180 + column * 54
         drawing.add(Text(x, y + 10, str(2**power) if power <= 16 else f"2^{power}", anchor="end", bold=True))
         for line, lost in enumerate(lost_shares(magnitudes, power), start=1):
             drawing.add(Text(x, y + 10 + 19 * line, share(lost), TONES["error"] if lost > 0.01 else INK, anchor="end"))

@@ -103,7 +103,7 @@ def _ran(facts: Facts, findings: Sequence[Finding], events: dict[str, Event]) ->
 def strip_html(strip: Sequence[Stage]) -> Markup:
     cells = []
     for stage in strip:
-        symbol = None if stage.tone in ("plain", "idle") else [flagged(stage.tone), " "]
+        symbol = None if stage.tone in ("plain", "idle") else [flagged(stage.tone), "\u00a0"]
         detail = join(filter(None, [stage.note, chips(stage.dtypes)]), " ")
         cells.append(el("td.arrow", "⇢" if stage.tone == "idle" else "→"))
         cells.append(el(f"td.stage.{stage.tone}", el("b", symbol, stage.name), el("br"), detail))

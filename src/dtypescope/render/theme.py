@@ -59,9 +59,9 @@ _CLASSES = {
     f"background-color:{tint(GREY, 0.13)};border-radius:4px",
     "number": "text-align:right;white-space:nowrap",
     "strip": "width:100%;margin:8px 0;border-collapse:separate;border-spacing:0;table-layout:auto",
-    "stage": "padding:5px 6px;text-align:center;vertical-align:top;border-width:0 0 3px;border-style:solid;"
+    "stage": "padding:5px 3px;text-align:center;vertical-align:top;border-width:0 0 3px;border-style:solid;"
     "border-radius:5px 5px 0 0;font-size:12px",
-    "arrow": "padding:5px 2px;width:12px;text-align:center;vertical-align:top;opacity:0.5",
+    "arrow": "padding:5px 0;width:14px;text-align:center;vertical-align:top;opacity:0.5",
     "idle": f"opacity:0.55;border-style:dashed;border-color:{GREY}",
     "panel": "display:inline-block;vertical-align:top;width:490px;max-width:100%;padding-right:24px",
     "section": f"margin:6px 0;padding:6px 0 0;border-top:1px solid {_RULE}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from markupsafe import Markup
@@ -45,14 +46,16 @@ def provenance_html(read: Recipe, current: Recipe) -> Markup:
     return join([conflicts, origins])
 
 
-def candidate_html(candidate: Candidate) -> Markup:
-    """A rule that could explain a log, and how to tell whether it does."""
+def candidate_html(candidates: Sequence[Candidate], place: int) -> Markup:
+    """One of the rules that could explain a log, under the line that suggests it unless that was just quoted."""
+    found = candidates[place]
+    quoted = place > 0 and candidates[place - 1].line == found.line
+    title = [el("span.corner", found.rule), el("b", f"{place + 1}. ", with_code(found.title))]
     return join(
         [
-            el("div.para", el("b", with_code(candidate.title)), " ", el("span.muted.small", candidate.rule)),
-            el("div.para.muted", f"Line {candidate.line}: ", el("span.mono", candidate.evidence)),
-            el("div.para", "To tell: ", with_code(candidate.tell_apart)),
-            disclosure("a script that shows it", block(candidate.snippet)) if candidate.snippet else None,
+            None if quoted else block(f"Line {found.line}: {found.evidence}"),
+            el("div.section", title, el("div.para", "To tell: ", with_code(found.tell_apart))),
+            disclosure("a script that shows it", block(found.snippet)) if found.snippet else None,
         ]
     )
 

@@ -57,7 +57,7 @@ white-space:nowrap;background:{tint(GREY, 0.22)}}}
 & .odd{{color:#1b1b1b;background:#f0c94a}}
 & .row.hit,& details.row.hit[open]{{background:{tint(TONES["error"], 0.14)}}}
 & .pair{{white-space:nowrap;display:inline-block;margin-right:7px;font-size:11px}}
-& .frozen{{opacity:.6}}
+& .frozen{{opacity:.68}}
 & .back{{font:11px/24px {MONO};text-align:right;opacity:.8}}
 & .hop{{display:inline-block;white-space:nowrap}}
 & .via{{position:relative;top:-5px;display:inline-block;width:56px;margin:0 6px 0 2px;text-align:center;
