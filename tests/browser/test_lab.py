@@ -71,7 +71,6 @@ def test_a_pasted_config_ends_in_the_error_its_cause_and_a_proven_fix(notebook, 
 def test_the_keyboard_alone_the_stop_button_and_a_narrow_dark_window(notebook):
     notebook.page.set_viewport_size({"width": 800, "height": 1400})
     notebook.configure("themes", theme="JupyterLab Dark")
-    notebook.configure("kernels-settings", commsOverSubshells="perCommTarget")  # callbacks then arrive on a thread
     notebook.run(f"{IMPORT}lab = ds.Lab(ds.{INCIDENT.replace(steps=10**6, upcast_trainable=True)!r})")
     expect(notebook.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
     notebook.lab.get_by_label("Model", exact=True).focus()

@@ -25,8 +25,8 @@ def display_widget(widget: Any) -> None:
 def as_a_cell(action: Callable[[], object]) -> None:
     """Runs a widget's callback on the thread that runs cells, and waits for it.
 
-    Some releases of JupyterLab, with ipykernel 7, put callbacks on a "subshell" thread. There the stop button can't reach a step,
-    and the step's process-wide emulation would leak into any cell that is running beside it.
+    JupyterLab can be set to send widgets' messages to a "subshell" thread of ipykernel 7. There the stop button
+    can't reach a step, and the step's process-wide emulation would leak into any cell that is running beside it.
     """
     loop = getattr(_kernel(), "io_loop", None)
     if loop is None or type(threading.current_thread()).__name__ != "SubshellThread":
