@@ -30,7 +30,8 @@ def test_what_needs_no_model_imports_no_torch(saved, tmp_path):
     (tmp_path / "a.log").write_text("ValueError: Attempting to unscale FP16 gradients.")
     program = f"""
 import contextlib, runpy, sys
-for argv in [["--help"], ["run", "--help"], ["explain"], ["check", "--no-run", "a.yml", "a.log"], ["show", {str(saved["error"])!r}]]:
+show = ["show", {str(saved["error"])!r}]
+for argv in ["--help"], ["run", "--help"], ["explain"], ["check", "--no-run", "a.yml", "a.log"], show:
     sys.argv[1:] = argv
     with contextlib.suppress(SystemExit):
         runpy.run_module("dtypescope", run_name="__main__")

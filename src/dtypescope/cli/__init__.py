@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 
 from dtypescope.cli.arguments import parse
@@ -25,3 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             console.refuse("Interrupted.")
             return INTERRUPTED
+        except Exception as error:  # Python's own exit code, 1, would tell CI that a fault was found
+            traceback.print_exc()
+            console.refuse(f"That is a bug in dtypescope, not in your input: {error!r}")
+            return UNUSABLE

@@ -11,6 +11,7 @@ from dtypescope.diagnose.logs import LogReading, read_log
 from dtypescope.diagnose.logs.candidates import MAX_LOG_BYTES
 from dtypescope.errors import ConfigError, RecipeError
 from dtypescope.recipe import SETTINGS, Origin, Recipe
+from dtypescope.recipe.configs.parse import TRACEBACK
 from dtypescope.recipe.configs.sources import Sources
 from dtypescope.recipe.configs.text import decode, read_file
 
@@ -31,7 +32,7 @@ def read_inputs(names: list[str]) -> tuple[Recipe | None, dict[str, LogReading]]
         text = decode(sys.stdin.buffer.read(MAX_LOG_BYTES), "stdin") if name == "-" else read_file(path, MAX_LOG_BYTES)
         label = "stdin" if name == "-" else path.name
         reading = read_log(text + "\n")
-        if reading or path.suffix.lower() in _LOG_SUFFIXES or "Traceback (most recent call" in text:
+        if reading or path.suffix.lower() in _LOG_SUFFIXES or TRACEBACK.search(text):
             logs[label] = reading
         try:
             sources.add_text(text, label, path.parent)

@@ -92,7 +92,7 @@ def _trace(argv: list[str], args: argparse.Namespace, folder: Path | None) -> Tr
                 if args.module:
                     runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
                 else:
-                    runpy.run_path(argv[0], run_name="__main__")
+                    runpy.run_path(str(Path(argv[0]).absolute()), run_name="__main__")
         except BaseException as error:
             if not hasattr(trace, "ops"):
                 raise

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 import dtypescope as ds
 from dtypescope.diagnose import RULES
 from dtypescope.diagnose.logs.candidates import example, known
+from tests.distributed.launching import torchrun
 
 UNSCALE = "ValueError: Attempting to unscale FP16 gradients."
 NO_GRAD = "RuntimeError: element 0 of tensors does not require grad and does not have a grad_fn"
-LAUNCHED = {"zero-quantised-weights-bf16", "fsdp-mixed-dtypes", "ranks-disagree"}
-SLOW = LAUNCHED | {"does-not-fit", "quantised-without-adapter"}
+HALVES = "expected mat1 and mat2 to have the same dtype, but got: c10::BFloat16 != c10::Half"
+SLOW = {"fsdp-mixed-dtypes", "does-not-fit"}
 
 
 def rules(log):
@@ -54,7 +55,18 @@ def test_each_example_shows_its_fault_and_its_real_error_names_it_again(rule, tm
             printed = traceback.format_exc()
         trace = namespace["trace"]
     assert trace.findings[0].rule == rule
+    assert trace.healthy == (rule == "hidden-autocast")
     assert trace.error is None or rule in rules(printed)
+
+
+@pytest.mark.slow
+def test_the_example_of_ranks_that_disagree(tmp_path):
+    (script := tmp_path / "example.py").write_text(
+        f"import os; os.chdir({str(tmp_path)!r})\n" + example("ranks-disagree")[1]
+    )
+    code, output = torchrun(script)
+    assert code == 0, output
+    assert "ranks-disagree" in [finding.rule for finding in ds.load(tmp_path / "traces").findings]
 
 
 def test_candidates_are_labelled_and_say_what_tells_them_apart():
@@ -74,11 +86,11 @@ def test_candidates_are_labelled_and_say_what_tells_them_apart():
         ("RuntimeError: expected scalar type Half but found Float", "layer-dtype-mismatch"),
         ("RuntimeError: Input type (double) and bias type (float) should be the same", "input-dtype-mismatch"),
         (
-            "zero_quantized_weights=True\nexpected mat1 and mat2 to have the same dtype, but got: c10::BFloat16 != c10::Half",
+            f"zero_quantized_weights=True\n{HALVES}",
             "zero-quantised-weights-bf16",
         ),
         (
-            "zero_quantized_weights=False\nexpected mat1 and mat2 to have the same dtype, but got: c10::BFloat16 != c10::Half",
+            f"zero_quantized_weights=False\n{HALVES}",
             "layer-dtype-mismatch",
         ),
         ("('ZERO DDP error: ...', 'model.norm.weight failed at the gradient reduction')", "parameter-bypasses-wrapper"),
@@ -113,7 +125,7 @@ BOXED = """\
     [
         BOXED,
         textwrap.indent(BOXED, "[rank3]: "),
-        "[rank0]: ValueError: Attempting to\n[rank1]: Traceback (most recent call last):\n[rank0]: unscale FP16 gradients.",
+        "[rank0]: ValueError: Attempting to\n[rank1]: Traceback:\n[rank0]: unscale FP16 gradients.",
         "0: ValueError: Attempting to uns\n1: other\n0: cale FP16 gradients.",
         "worker-1: ValueError: Attempting to\nworker-2: other\nworker-1: unscale FP16 gradients.",
         "ValueErrorValueError: : Attempting to unscale FP16 gradients.Attempting to unscale FP16 gradients.",

@@ -45,6 +45,13 @@ def test_one_paste_can_hold_several_configs():
     assert '"stage": 2' in paste.split("\n")[line - 1]
 
 
+def test_a_traceback_after_a_config_is_left_out():
+    traceback = "Traceback (most recent call last):\n  m = M.from_pretrained(name, dtype=torch.bfloat16)\nError: a: b"
+    assert ds.read_config(samples.AXOLOTL + traceback) == ds.read_config(samples.AXOLOTL)
+    with pytest.raises(ConfigError, match="is a traceback"):
+        ds.read_config(traceback)
+
+
 def test_anchors_and_merge_keys():
     recipe = ds.read_config("half: &half {fp16: true, lora_r: 2}\n<<: *half\nbase_model: a/b\nadapter: lora\nlora_r: 4")
     assert (recipe.amp, recipe.lora_rank, recipe.provenance.conflicts) == ("fp16", 4, ())

@@ -356,7 +356,13 @@ zero-quantised-weights-bf16:
     The DeepSpeed config has bf16 with zero_quantized_weights or its nontrainable form, and nothing else asks for fp16.
     `dtypescope check` on that config tells without a run.
   clue: "zero_quantized_(nontrainable_)?weights.?[=:.]*true"
-  recipe: {load_dtype: bf16, amp: bf16, lora: true, engine: zero3, zero_quantized: nontrainable}
+  setup: |
+    from dtypescope.incidents import gather_like_zeropp
+
+    model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2)).bfloat16()
+    gather_like_zeropp(model)  # a stand-in, because DeepSpeed's kernel needs CUDA
+  step: |
+    model(torch.randn(4, 8).bfloat16()).sum().backward()
 fsdp-mixed-dtypes:
   tell_apart: One wrapped layer holds weights of several dtypes, such as fp32 adapters or norms beside bf16 weights.
   recipe: {load_dtype: bf16, lora: true, modules_to_save: [input_layernorm], engine: fsdp2}

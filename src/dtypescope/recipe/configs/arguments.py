@@ -46,7 +46,8 @@ def parse_calls(text: str, name: str) -> list[Document]:
 
 def _arguments(text: str, start: int) -> Iterator[tuple[int, str]]:
     """Each argument with where it starts, and lastly an empty one where the call ends."""
-    depth, argument = 0, []
+    depth = 0
+    argument: list[str] = []
     for token in TOKEN.finditer(text, start):
         depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
         if depth < 0 or (depth == 0 and (token[0] == "," or (token[0].isspace() and "\n" in token[0]))):

@@ -17,6 +17,7 @@ from dtypescope.errors import ConfigError
 
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+_LONGEST_KEYWORD = 200  # a section's name is repeated in each of its keys
 
 Syntax = Literal["yaml", "json", "python", "flags"]
 Value = str | tuple[str, ...] | None  # None is an empty key
@@ -97,7 +98,7 @@ def check_depth(depth: int, name: str, line: int | None) -> None:
 
 def keyword(text: str) -> str:
     """A key or a keyword without the differences that keyboards and word processors make."""
-    return unicodedata.normalize("NFKC", text).strip(" \t\n\"'“”‘’").lower()
+    return unicodedata.normalize("NFKC", text.lstrip()[:_LONGEST_KEYWORD]).strip(" \t\n\"'“”‘’").lower()
 
 
 def join_key(parent: str, name: str) -> str:

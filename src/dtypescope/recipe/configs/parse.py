@@ -13,6 +13,7 @@ from dtypescope.recipe.configs.json_text import load_json
 from dtypescope.recipe.configs.text import Block
 from dtypescope.recipe.configs.yaml_text import parse_yaml
 
+TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
 _COMMENT_LINE = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 _YAML_KEY = re.compile(r"^ *[\w.]+:(?: |$)", re.MULTILINE)
 
@@ -20,6 +21,8 @@ _YAML_KEY = re.compile(r"^ *[\w.]+:(?: |$)", re.MULTILINE)
 def parse(block: Block, name: str) -> list[Document]:
     """The documents in a block of text. Raises a ConfigError that names the line if it is malformed."""
     text = "\n" * (block.first_line - 1) + block.text
+    if traceback := TRACEBACK.search(text):  # its lines of source would pass for settings
+        text = text[: text.rfind("\n", 0, traceback.start()) + 1]
     code = _COMMENT_LINE.sub("", text)
     if code.lstrip().startswith(("{", "/*")):
         return _json_or_yaml(text, text, name)

@@ -130,7 +130,7 @@ class Reading:
         items = (value,) if isinstance(value, str) else value or ()
         if SECTION in items:
             raise self.wrong(key, "a list of module names")
-        names = tuple(dict.fromkeys(name for item in items for name in item.replace(",", " ").split()))
+        names = tuple(dict.fromkeys(name for item in dict.fromkeys(items) for name in item.replace(",", " ").split()))
         return names if names and [keyword(name) for name in names] != ["auto"] else None
 
     def set(self, setting: str, value: object, key: str, why: str = "") -> None:

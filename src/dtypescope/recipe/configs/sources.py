@@ -13,7 +13,7 @@ from dtypescope.recipe.configs.diffs import remember
 from dtypescope.recipe.configs.document import SECTION, Document
 from dtypescope.recipe.configs.frameworks import AXOLOTL, DEEPSPEED, FRAMEWORKS, LLAMAFACTORY, TRAINER, detect, guess
 from dtypescope.recipe.configs.merging import merge, read
-from dtypescope.recipe.configs.parse import parse
+from dtypescope.recipe.configs.parse import TRACEBACK, parse
 from dtypescope.recipe.configs.text import read_file, split_blocks
 from dtypescope.recipe.recipe import Recipe
 
@@ -49,8 +49,11 @@ class Sources:
                 if block.language in _CONFIG_LANGUAGES:
                     raise
                 unreadable.append((block.first_line, error))
-        if unreadable and not any(map(_is_config, documents)):
-            raise unreadable[0][1]
+        if not any(map(_is_config, documents)):
+            if unreadable:
+                raise unreadable[0][1]
+            if TRACEBACK.search(text):
+                raise ConfigError(f"{name} is a traceback, with no config in it. Read it as a log instead.")
         for document in documents:
             document.folder = folder
         self._accept(documents, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import yaml
 
@@ -18,7 +19,7 @@ class _Composer(yaml.SafeLoader):
         self.counter = counter
         self.depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self.depth += 1
         self.counter.count_value(self.depth, self.line + 1)
         node = super().compose_node(parent, index)
@@ -78,7 +79,7 @@ def _add_node(document: Document, node: yaml.Node, key: str, line: int | None, d
 
 def _add_pairs(document: Document, node: yaml.MappingNode, key: str, depth: int, *, inherited: bool) -> None:
     document.count_value(depth, node.start_mark.line + 1)
-    merged = []
+    merged: list[yaml.Node] = []
     for name, item in node.value:
         if name.tag.endswith(":merge"):
             merged += item.value if isinstance(item, yaml.SequenceNode) else [item]

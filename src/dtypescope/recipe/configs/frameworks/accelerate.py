@@ -54,7 +54,7 @@ def _write(setting: str, wanted: Recipe, present: Mapping[str, Value]) -> Edits:
     if setting == "amp" and present.get("mixed_precision") is not None:
         return {"mixed_precision": "no" if wanted.amp == "off" else wanted.amp}
     if setting == "engine" and wanted.engine.startswith("zero"):
-        return {"distributed_type": "DEEPSPEED"} | ({} if present.get(_FILE) else {_STAGE: wanted.engine[-1]})
+        return {"distributed_type": "DEEPSPEED", _STAGE: None if present.get(_FILE) else wanted.engine[-1]}
     if setting == "engine" and wanted.engine == "fsdp2":
         return {"distributed_type": "FSDP", "fsdp_config.fsdp_version": "2"}
     if setting == "engine":
