@@ -23,7 +23,9 @@ from torch.nn.parallel import DistributedDataParallel
 import dtypescope as ds
 from dtypescope.data import files
 from dtypescope.data.ranks import rank_file
+from dtypescope.runner import script
 from dtypescope.runner.launch_deepspeed import adapt_to_cpu
+from dtypescope.runner.launch_rank import trace_rank
 from tests.distributed import trainer
 from tests.distributed.models import Net, batch
 
@@ -204,23 +206,28 @@ add("zero3-old-quantiser", with_an_old_quantiser, changed(without_small_weights)
 add("zero3-crash", ENGINES["zero3"], changed(fail_in_forward))
 add("fsdp2-crash", fsdp2, changed(fail_in_forward))
 add("ddp-compiled", compiled_ddp, find=True)
+add("ddp-of-compiled", lambda model: ddp(torch.compile(model, backend="eager")), find=True)
 add("zero3-found", ENGINES["zero3"], find=True)
 add("fsdp2-found", fsdp2, find=True)
 add("zero3-born-sharded", ENGINES["zero3"], born_sharded)
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
 add("zero2-offloaded", partial(zero, 2, options=OFFLOAD, zero_force_ds_cpu_optimizer=False))
 add("zero3-offloaded", partial(zero, 3, options=OFFLOAD, zero_force_ds_cpu_optimizer=False))
-add("pipeline", in_a_pipeline, pipeline)
 
 
 def run_recipe(recipe, folder):
-    from dtypescope.runner.launch_rank import trace_rank
-
-    files.write_atomically(rank_file(folder, RANK), files.dumps(trace_rank(recipe, lambda message: None)))
+    """And then its plain script, whose printed losses are kept."""
+    facts = trace_rank(recipe, lambda message: None)
+    files.write_atomically(rank_file(folder, RANK), files.dumps(facts))
+    losses = []
+    with mock.patch.object(dist, "init_process_group"), contextlib.suppress(ValueError, AssertionError):
+        exec(script(recipe), {"print": lambda label, loss: losses.append(loss)})
+    (folder / f"runs-{RANK}.txt").write_text(json.dumps({"plain": losses, "traced": facts.losses}))
 
 
 RECIPES = {
     "fsdp2": ds.Recipe(engine="fsdp2", amp="fp16", checkpointing="reentrant"),
+    "fsdp2-lora": ds.Recipe(engine="fsdp2", lora=True, steps=2),
     "fsdp2-mixed": ds.Recipe(engine="fsdp2", load_dtype="bf16", lora=True, modules_to_save=("input_layernorm",)),
     "ddp-unscale": ds.Recipe(engine="ddp", load_dtype="fp16", amp="fp16", lora=True, modules_to_save=("lm_head",)),
     "zero2": ds.Recipe(engine="zero2", amp="fp16", load_dtype="fp16", lora=True),
@@ -229,6 +236,7 @@ RECIPES = {
 }
 SCENARIOS |= {f"recipe-{name}": partial(run_recipe, recipe) for name, recipe in RECIPES.items()}
 SCENARIOS |= {f"trainer-{engine}": partial(trainer.scenario, engine) for engine in trainer.ENGINES}
+add("pipeline", in_a_pipeline, pipeline)  # last, as DeepSpeed keeps its topology for good
 
 
 def main(root, *names):

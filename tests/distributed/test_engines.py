@@ -46,7 +46,9 @@ def test_each_rank_has_its_own_losses_before_any_scaling(scenarios, name):
     assert losses[0] != losses[1]
 
 
-@pytest.mark.parametrize("name", [*ENGINES, "ddp-compiled", "fsdp2-checkpointed", "fsdp2-found", "zero3-found"])
+@pytest.mark.parametrize(
+    "name", [*ENGINES, "ddp-compiled", "ddp-of-compiled", "fsdp2-checkpointed", "fsdp2-found", "zero3-found"]
+)
 def test_every_weight_has_its_users_name_its_whole_shape_and_a_gradient(scenarios, name):
     trace = scenarios.trace(name)
     for rank in ranks(trace):
@@ -170,12 +172,19 @@ def test_the_trainers_engine_is_found_inside_the_trace(scenarios, engine):
     assert all(name.startswith("model.") and "wrapped" not in name for name in trace.params)
 
 
-@pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3", "zero3-quantised"])
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "zero2", "zero3", "zero3-quantised"])
 def test_a_recipe_trains_under_its_engine(scenarios, name):
     trace = scenarios.trace(f"recipe-{name}")
     assert (trace.error, faults(trace), trace.engine.name) == (None, [], name.partition("-")[0])
     assert any(param.changed for param in trace.params.values())
     assert any("stand-in" in note for note in trace.notes) == name.endswith("quantised")
+
+
+@pytest.mark.parametrize("name", ["ddp-unscale", "fsdp2", "fsdp2-lora", "zero2", "zero3"])
+def test_a_recipes_plain_script_gives_the_same_losses(scenarios, name):
+    for run in scenarios.runs(f"recipe-{name}"):
+        assert run["traced"]
+        assert run["plain"] == pytest.approx(run["traced"], rel=1e-3)  # it follows the CPU's own rules
 
 
 def test_the_report_shows_where_ranks_differ(scenarios):

@@ -84,6 +84,15 @@ def test_the_ranks_end_when_the_kernel_is_killed():
             process.kill()
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
+def test_a_recipe_runs_over_nccl(engine):
+    trace = ds.run(engine=engine, ranks=min(2, torch.cuda.device_count()), amp="fp16")
+    assert (trace.healthy, trace.engine.name, trace.environment.device) == (True, engine, "cuda")
+    assert {param.grad for param in trace.params.values()} == {"ok"}
+
+
 def test_the_time_limit_stops_a_launch(monkeypatch):
     monkeypatch.setenv(launch.TIME_LIMIT, "0.2")
     with pytest.raises(LoadError, match=f"stopped after 0.2 seconds.*{launch.TIME_LIMIT}"):
@@ -118,7 +127,7 @@ def test_a_missing_deepspeed_is_named(monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *more: None if name == "deepspeed" else find(name, *more)
     )
-    with pytest.raises(LoadError, match="needs DeepSpeed.*pip install"):
+    with pytest.raises(LoadError, match=r"needs DeepSpeed.*pip install"):
         ds.run(DDP, engine="zero1")
 
 

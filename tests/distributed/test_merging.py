@@ -1,4 +1,4 @@
-"""Saving, merging and comparing ranks. Each rank here is a real step, taken in this process under a launcher's variables."""
+"""Saving, merging and comparing ranks. Each rank is a real step in this process, under a launcher's variables."""
 
 import os
 import signal

@@ -50,15 +50,19 @@ def test_other_deepspeed_configs_are_quiet(change):
 
 
 class FusedScale(torch.autograd.Function):
+    """Like a compiled kernel, it reads the weight's memory and calls no Python hook."""
+
     @staticmethod
     def forward(ctx, x, weight):
         ctx.save_for_backward(x, weight)
-        return x * weight
+        with torch._C.DisableTorchFunctionSubclass():
+            return x * weight
 
     @staticmethod
     def backward(ctx, gradient):
         x, weight = ctx.saved_tensors
-        return gradient * weight, (gradient * x).sum_to_size(weight.shape)
+        with torch._C.DisableTorchFunctionSubclass():
+            return gradient * weight, (gradient * x).sum_to_size(weight.shape)
 
 
 class Mark(torch.autograd.Function):

@@ -40,7 +40,7 @@ for step in range(1000):
     if args.fault == "crash" and step == 1:
         if rank == 0:
             time.sleep(600)  # as if it waited in NCCL, which doesn't notice that a peer has gone
-        model.module.blocks[0].up.double()
+        model.module.blocks[0].up.register_forward_pre_hook(lambda module, inputs: inputs[0].double())
         model.module(batch(rank, step))
     model(batch(rank, step)).backward()
     optimizer.step()

@@ -38,8 +38,8 @@ def on_gloo(engine):
     kind = DistributedType.MULTI_GPU if engine == "fsdp2" else DistributedType.MULTI_CPU
     with (
         mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"),
-        mock.patch.object(PartialState, "_prepare_backend", lambda *_: ("gloo", kind)),
-        mock.patch("transformers.training_args.is_torch_bf16_gpu_available", lambda: True),
+        mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", kind)),
+        mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True),
     ):
         try:
             yield

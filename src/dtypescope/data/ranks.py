@@ -99,11 +99,14 @@ def merge(ranks: Iterable[Facts], notes: Iterable[str] = ()) -> Facts:
 def differences(facts: Facts) -> list[Difference]:
     """Each parameter's first difference. What depends on a rank's batch, or on how far it got, isn't one."""
     ranks = [rank for rank in every_rank(facts) if rank.params and not (rank.engine and rank.engine.unsupported)]
+    ranks = [rank for rank in ranks if rank.environment.model_class == facts.environment.model_class]
     found = []
     for name in dict.fromkeys(name for rank in ranks for name, param in rank.params.items() if param.registered):
         for aspect, describe in _ASPECTS:
             seen: dict[str, list[int]] = {}
             for rank in ranks:
+                if describe is _computed_in and not rank.events:  # it may have stopped before a weight's last use
+                    continue
                 param = rank.params.get(name)
                 if state := describe(param) if param else "no such parameter":
                     seen.setdefault(state, []).append(rank_of(rank))

@@ -10,11 +10,12 @@ from torch import nn
 
 from dtypescope.data import Call
 from dtypescope.record import private
-from dtypescope.record.catalogue import unwrap
+from dtypescope.record.catalogue import uncompiled, unwrap
 from dtypescope.record.patches import Observation, Patches
 from dtypescope.record.sources import stack
 from dtypescope.record.tape import Tape, new_tuple
 
+COMPILED = "The model is compiled. It ran eagerly while it was traced, so rounding may differ slightly."
 MAX_QUIET_PASSES = 8  # evaluation and generation repeat the same pass, and would use up the op limit
 
 
@@ -22,6 +23,7 @@ class CallObserver:
     def __init__(self, tape: Tape, before_pass: Callable[[nn.Module], None]) -> None:
         self.tape, self.before_pass = tape, before_pass
         self.last_root: nn.Module | None = None
+        self._wrapped = 0  # the id of the module inside the engine's wrapper that was called last
         self._quiet_passes = 0
         self._stages_then = 0
 
@@ -47,7 +49,12 @@ class CallObserver:
             if tape.recording:
                 yield from self._record(module, args, kwargs)
             return
+        if uncompiled(module) is not module:
+            tape.note(COMPILED)
         if unwrap(module) is not module and not isinstance(module, nn.DataParallel):
+            self._wrapped = id(unwrap(module))
+            return
+        if uncompiled(module) is not module and id(uncompiled(module)) == self._wrapped:
             return
         self._start_pass(module)
         if not tape.active:
@@ -116,6 +123,6 @@ def _owner(module: nn.Module) -> nn.Module:
     for frame in stack():
         if frame.f_code.co_varnames[:1] == ("self",):
             holder = frame.f_locals.get("self")
-            if isinstance(holder, nn.Module) and any(part is module for part in unwrap(holder).modules()):
+            if isinstance(holder, nn.Module) and any(part is module for part in holder.modules()):
                 module = unwrap(holder)
     return module

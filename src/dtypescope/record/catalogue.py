@@ -27,10 +27,14 @@ class Leaf:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The user's module inside a data-parallel wrapper."""
-    while any(base.__name__ in _ENGINE_WRAPPERS for base in type(model).__mro__):
-        model = model.get_submodule("module")
+    """The user's module inside a data-parallel wrapper, and inside `torch.compile`'s on either side of that."""
+    while any(base.__name__ in _ENGINE_WRAPPERS for base in type(uncompiled(model)).__mro__):
+        model = uncompiled(uncompiled(model).get_submodule("module"))
     return model
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return model.get_submodule("_orig_mod") if type(model).__name__ == "OptimizedModule" else model
 
 
 class Catalogue:

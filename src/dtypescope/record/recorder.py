@@ -14,7 +14,7 @@ from torch import nn
 
 from dtypescope.data import Facts, Failure
 from dtypescope.record import failure, pretrained, private
-from dtypescope.record.calls import CallObserver
+from dtypescope.record.calls import COMPILED, CallObserver
 from dtypescope.record.catalogue import unwrap
 from dtypescope.record.dispatch import OpRecorder
 from dtypescope.record.engines import EngineObserver, without_gathers
@@ -90,6 +90,9 @@ class _Session:
             if "torch._dynamo" in sys.modules:
                 self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
             self.ops.enter()
+        except Exception as fault:
+            self.tape.fault(fault)
+            self._detach()
         except BaseException:
             self.cleanup.close()
             raise
@@ -168,7 +171,7 @@ class _Session:
                             block.name, block.op = leaf.name, None
             self.gradients.watch_all()
         if any(type(part).__name__ == "OptimizedModule" or part._compiled_call_impl for part in tape.catalogue.modules):
-            tape.note("The model is compiled. It ran eagerly while it was traced, so rounding may differ slightly.")
+            tape.note(COMPILED)
 
     def _has_seen_enough(self) -> bool:
         if self.updates is None:

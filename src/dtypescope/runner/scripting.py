@@ -10,7 +10,7 @@ import torch
 
 from dtypescope import emulate
 from dtypescope.recipe import CustomModel, Recipe
-from dtypescope.runner import batch, building, preparing, step
+from dtypescope.runner import batch, building, launch_script, preparing, step
 from dtypescope.runner.adapters import add_lora
 from dtypescope.runner.bench import Bench
 from dtypescope.runner.blocks import repeated_blocks
@@ -34,6 +34,8 @@ def write_script(bench: Bench, recipe: Recipe) -> str:
     """Reads the model's config and tokenizer, and no weights."""
     out = Script()
     _device(out, recipe)
+    if recipe.engine != "off":
+        launch_script.join_ranks(out, recipe)
     with undisturbed(), explained(recipe):
         if isinstance(recipe.model, CustomModel):
             model = build_custom(recipe.replace(quantization="off"), torch.device("cpu"))
@@ -48,13 +50,13 @@ def write_script(bench: Bench, recipe: Recipe) -> str:
             _prepare(out, recipe, model, plan.task)
             _batch(out, recipe, plan, model.config, has_tokenizer=bench.tokenizer(recipe) is not None)
             forward = "model(**batch).loss"
+        if recipe.engine != "off":
+            launch_script.wrap_model(out, recipe, model)
     _loop(out, recipe, forward)
     return str(out)
 
 
 def _device(out: Script, recipe: Recipe) -> None:
-    if recipe.engine != "off":
-        out.add(comment(f"This is one process: it leaves out the recipe's engine, {recipe.engine}."))
     if recipe.hardware == "cpu":
         out.add("device = 'cpu'")
         return
@@ -233,11 +235,14 @@ def _loop(out: Script, recipe: Recipe, forward: str) -> None:
         out.modules.add("bitsandbytes as bnb")
     if recipe.optimizer == "adafactor":
         out.use("transformers.optimization", "Adafactor")
-    scaled = recipe.amp == "fp16"
+    scaled = recipe.amp == "fp16" and not recipe.engine.startswith("zero")
     out.add(
         f"optimizer = {_OPTIMIZERS[recipe.optimizer].format(lr=recipe.lr)}",
         "scaler = torch.amp.GradScaler(device)" if scaled else None,
     )
+    if recipe.engine.startswith("zero"):
+        launch_script.train_with_deepspeed(out, recipe, forward)
+        return
     body = [f"loss = {forward}"]
     if recipe.amp != "off":
         body = [f"with torch.autocast(device, dtype={building.torch_dtype(recipe.amp)}):", f"    {body[0]}"]

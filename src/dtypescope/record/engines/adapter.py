@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dtypescope.data import Facts, Param
@@ -72,3 +73,8 @@ class Unsupported(Adapter):
 
     def dtypes(self, param: Param) -> dict[str, str]:
         return {}
+
+    def amend(self, facts: Facts) -> Facts:
+        """A pipeline stage starts backward from its activations, whose sum is no loss."""
+        events = [replace(e, loss=None) if any(root.shape for root in e.roots) else e for e in facts.events]
+        return replace(facts, events=tuple(events))

@@ -96,8 +96,10 @@ class Zero(Adapter):
 
     def before_backward(self) -> None:
         tape, scale = self.tape, None
-        if self.options["dtype"] == "fp16" and self.slices:
-            zero = self.engine.optimizer
+        zero = self.engine.optimizer
+        # Since `engine.scale` came in, stage 0's optimizer keeps a loss scale that `engine.backward` doesn't apply.
+        is_applied = hasattr(zero, "scale_if_loss") or not hasattr(type(self.engine), "scale")
+        if self.options["dtype"] == "fp16" and self.slices and is_applied:
             settings = getattr(zero, "loss_scale_config", zero)
             with unobserved():
                 scale = tape.readings.keep(torch.tensor(float(getattr(zero, "loss_scale", None) or settings.cur_scale)))
