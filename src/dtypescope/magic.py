@@ -26,7 +26,8 @@ def _trace_cell(shell: Any, line: str, cell: str) -> None:
         raise UsageError(f"--to needs a variable's name, not {options.to!r}.")
     settings = {} if options.updates is None else {"updates": options.updates}
     source = "\n" + shell.transform_cell(cell)  # the magic is line 1
-    code = compile(source, shell.compile.cache(source, shell.execution_count), "exec", dont_inherit=True)
+    number = len(shell.history_manager.input_hist_raw) - 1  # execution_count runs ahead in some versions
+    code = compile(source, shell.compile.cache(source, number), "exec", dont_inherit=True)
     started = False
     try:
         with trace(_look_up(shell, options.model), hardware=options.hardware, show=True, **settings) as result:

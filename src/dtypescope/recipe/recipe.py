@@ -188,6 +188,7 @@ _OTHER_SPELLINGS = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "floa
 
 def _not_a_choice(name: str, value: object, choices: tuple[str, ...]) -> RecipeError:
     typed = str(value).lower().removeprefix("torch.")
-    close = difflib.get_close_matches(_OTHER_SPELLINGS.get(typed, typed), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    lowered = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(_OTHER_SPELLINGS.get(typed, typed), lowered, n=1)
+    hint = f" Did you mean {lowered[close[0]]!r}?" if close else ""
     return RecipeError(f"Unknown {name} {value!r}.{hint} The choices are: {', '.join(choices)}.")

@@ -188,6 +188,8 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc]
         matters = tensor.requires_grad or (kind.name == "detach" and self.tape.innermost("checkpoint") is not None)
         if not matters or self.tape.phase not in ("forward", "recompute"):
             return False
+        while frame.f_code.co_name == "__torch_dispatch__" and frame.f_back is not None:  # a trace inside ours
+            frame = frame.f_back
         return sources.kind(frame) >= LIBRARY and sources.locate(frame)[1] != self._last_site
 
     def _backward_place(self) -> tuple[str | None, int | None]:

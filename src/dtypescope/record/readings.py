@@ -116,18 +116,18 @@ def peak(extremes: Reading) -> float:
 
 
 class unobserved:  # noqa: N801 - a class, as a generator would cost several times more
-    """A context for our own arithmetic, hidden from every mode and tensor subclass. Callers detach their inputs."""
+    """A context for our own arithmetic, hidden from modes, subclasses and vmap. Callers detach their inputs."""
 
-    __slots__ = ("_function", "_modes")
+    __slots__ = ("_guards",)
 
     def __enter__(self) -> None:
-        self._modes, self._function = private.without_modes(), private.without_torch_function()
-        self._modes.__enter__()
-        self._function.__enter__()
+        self._guards = private.without_modes(), private.without_torch_function(), private.without_transforms()
+        for guard in self._guards:
+            guard.__enter__()
 
     def __exit__(self, *_: object) -> None:
-        self._function.__exit__(None, None, None)
-        self._modes.__exit__(None, None, None)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -142,7 +142,7 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's local values as plain real numbers, if it has any. Call it inside `unobserved`."""
-    if not has_values(tensor) and not has_values(tensor := private.local_part(tensor)):
+    if private.is_transformed(tensor) or not (has_values(tensor) or has_values(tensor := private.local_part(tensor))):
         return None
     if tensor.requires_grad:
         tensor = tensor.detach()

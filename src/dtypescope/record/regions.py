@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from dtypescope.record.dispatch import OpRecorder
 from dtypescope.record.frameworks import autocast_setting
 from dtypescope.record.patches import Observation, Patches
 from dtypescope.record.readings import DTYPE_NAMES
-from dtypescope.record.tape import REGION, Tape, tensors_in
+from dtypescope.record.tape import Tape, tensors_in
 from dtypescope.record.wrappers import unhooked_parameters
 
 _BEFORE_THE_TRACE = {"source": None, "user_source": None}
@@ -24,6 +25,8 @@ class RegionObservers:
         self.device_type: str | None = None  # the model's, once known; another device's autocast does nothing to it
         self._entered: dict[int, list[int]] = {}  # a context manager's id to its open regions
         self._checkpoints: dict[int, int] = {}  # a reentrant checkpoint's sequence number to its region
+        self._frames: dict[int, int] = {}  # the id of a non-reentrant checkpoint's frame to its region
+        self._latest_frame = 0
         self._phases: list[Phase] = []
 
     def install(self, patches: Patches) -> None:
@@ -35,6 +38,8 @@ class RegionObservers:
         ):
             patches.observe(context, "__enter__", enter)
             patches.observe(context, "__exit__", leave)
+        for hook in (private.CheckpointHook, private.RecomputeHook):
+            patches.observe(hook, "__init__", self._make_hook)
         for method in ("__init__", "__call__", "__enter__", "__exit__"):  # no_grad goes through these too
             patches.observe(torch.set_grad_enabled, method, self._switch_grad_mode)
         patches.observe_classmethod(private.FunctionBase, "apply", self._function)
@@ -88,18 +93,21 @@ class RegionObservers:
         elif torch.is_grad_enabled() and not was_enabled and (region := tape.innermost("no_grad")) is not None:
             tape.close_region(region)
 
+    def _make_hook(self, args: Any, kwargs: Any) -> Observation:
+        """A non-reentrant checkpoint and its recompute each make a hook, from one frame, just before entering it."""
+        yield
+        frame = args[1]
+        self._latest_frame = id(frame() if isinstance(frame, weakref.ref) else frame)
+
     def _enter_checkpoint(self, args: Any, kwargs: Any) -> Observation:
         yield
-        self._remember(args[0], self.tape.open_region("checkpoint", "non-reentrant"))
+        region = self._frames[self._latest_frame] = self.tape.open_region("checkpoint", "non-reentrant")
+        self._remember(args[0], region)
 
     def _enter_recompute(self, args: Any, kwargs: Any) -> Observation:
         yield
         tape = self.tape
-        node = private.current_node()
-        forward = None if node is None else self.ops.forward_nodes.find(node)
-        checkpoint = None if forward is None else tape.rows[forward][REGION]
-        while checkpoint is not None and tape.regions[checkpoint].kind != "checkpoint":
-            checkpoint = tape.regions[checkpoint].parent
+        checkpoint = self._frames.get(self._latest_frame)
         self._phases.append(tape.phase)
         tape.phase = "recompute"
         self._remember(args[0], tape.open_region("recompute", "non-reentrant", repeats=checkpoint))

@@ -137,8 +137,11 @@ def _by_line(ev: Evidence, region: Region, phase: str) -> dict[tuple[object, ...
     groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for index in range(region.first_op, region.end_op):
         op = ev.ops[index]
+        if op.phase != phase:
+            continue
         module = ev.module_at(index) if op.call != region.call else None
-        if op.phase == phase and op.outputs and op.name not in ("_to_copy", "clone", "input", "detach", "empty"):
+        nested = phase == "recompute" and next(r for r in ev.regions_of(op) if r.kind == phase) is not region
+        if not nested and op.outputs and op.name not in ("_to_copy", "clone", "input", "detach", "empty"):
             groups[module, op.name, op.source if module is None else None].append(index)
     return groups
 

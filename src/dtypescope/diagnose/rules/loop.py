@@ -175,6 +175,8 @@ def _fates(ev: Evidence) -> dict[int, dict[str, bool]]:
             )
             step = ev.facts.events[steps[at]]
             emptied = step.kind == "update" and step.finished and steps[at] not in applied
+            if emptied and (ev.facts.truncated or param.sampled):  # a sample can miss an embedding's few live rows
+                emptied = any(event.kind == "zero_grad" for event in ev.facts.events[arrival.event : steps[at]])
             fates.setdefault(arrival.event, {})[param.name] = (replaced or emptied) and math.isfinite(arrival.peak)
     return fates
 
