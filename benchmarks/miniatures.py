@@ -16,7 +16,6 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import dtypescope as ds
-from dtypescope.runner.miniature import build
 
 
 def why_not(trace):
@@ -31,7 +30,7 @@ def why_not(trace):
 def lost_modules(model_type, trace):
     try:
         with torch.device("meta"):
-            full = build(transformers.AutoConfig.for_model(model_type))
+            full = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type))
     except Exception:  # some default configs don't build at full size
         return set()
     return {type(module).__name__ for module in full.modules()} - set(trace.modules.values())

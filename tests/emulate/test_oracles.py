@@ -23,8 +23,8 @@ def listed_calls(lists):
         for name, args, *rest in entries if home else ():
             if name.startswith("cudnn") or name == "equal":
                 continue
-            if name == "einsum":
-                args, rest = (args, *rest[0]), []
+            if name == "einsum":  # PyTorch's own entry has operands that don't fit its equation
+                args, rest = ("ij,jk->ik", *rest[0]), []
             kwargs = next((item for item in rest if isinstance(item, dict)), {})
             declared = next((item for item in reversed(rest) if isinstance(item, torch.dtype)), None)
             yield group, name, getattr(home, name), args, kwargs, declared

@@ -5,9 +5,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+import dtypescope as ds
 from dtypescope import emulate
 from dtypescope.emulate import torch_internals
 from dtypescope.errors import DtypescopeError, RecipeError
+from dtypescope.recipe import CARDS
 from tests.emulate.helpers import Watch, on_card
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -23,6 +25,24 @@ def test_resolve_without_a_gpu():
     assert card.describe() == "CPU, with CUDA's rules · limits of T4 · 14.6 GiB"
     with pytest.raises(RecipeError, match="Unknown hardware"):
         emulate.resolve("T5")
+
+
+def test_a_named_card_lends_its_limits_to_a_real_gpu():
+    real = emulate.Hardware(torch.device("cuda"), "NVIDIA H100", CARDS["T4"])
+    before = torch.cuda.is_bf16_supported
+    with emulate.behave_as(real):
+        assert torch.cuda.is_bf16_supported is not before
+        assert not torch.cuda.is_bf16_supported(including_emulation=False)
+    assert torch.cuda.is_bf16_supported is before
+    assert real.describe() == "NVIDIA H100 · limits of T4 · 14.6 GiB"
+
+
+@without_gpu
+def test_a_trace_credits_autocast_with_the_emulated_casts():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.Softmax(-1))
+    with ds.trace(model, hardware="T4") as trace, torch.autocast("cuda"):
+        model(torch.ones(2, 4))
+    assert [op.cast for op in trace.ops if op.name == "_to_copy" and op.dtype == "fp32"] == ["autocast"] * 2
 
 
 def test_the_cpus_own_rules_are_left_alone():

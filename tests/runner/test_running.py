@@ -97,6 +97,11 @@ def test_lora_settings():
     assert {(min(p.shape), p.dtype, p.name.split(".")[-4]) for p in adapters} == {(2, "bf16", "up_proj")}
 
 
+@pytest.mark.parametrize("model", ["tiny:mixtral", "tiny:mamba", "tiny:phimoe"])
+def test_lora_finds_targets_where_peft_has_none(model):
+    assert faults(ds.run(model, lora=True, seq_len=4)) == []
+
+
 def test_the_heads_that_peft_lists_for_other_architectures_are_accepted():
     trace = ds.run("tiny:bert", lora=True, modules_to_save=["classifier", "score"])
     assert any("classifier" in name for name in trainable(trace))

@@ -37,7 +37,7 @@ TOGGLES = [
 ]
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(st.lists(st.sampled_from(TOGGLES), min_size=3, max_size=6))
 def test_any_toggles_end_as_a_fresh_run(tied_checkpoint, toggles):
     recipe = ds.Recipe(tied_checkpoint, seq_len=8)

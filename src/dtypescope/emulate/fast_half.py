@@ -30,11 +30,11 @@ def fast_half() -> Iterator[None]:
 
 def _install(patches: Patches) -> None:
     internals.self_check()
-    kernels = dict.fromkeys(["addmm", "bmm", "baddbmm", "convolution", "convolution_backward"], _in_fp32())
+    kernels = dict.fromkeys(["addmm", "bmm", "baddbmm", "convolution", "convolution_backward"], in_fp32())
     kernels["mm"] = _mm
     # The log-sum-exp that attention keeps for backward is fp32 in any case.
-    kernels[_ATTENTION] = _in_fp32(fp32_output=1)
-    kernels[f"{_ATTENTION}_backward"] = _in_fp32(fp32_input=5)
+    kernels[_ATTENTION] = in_fp32(fp32_output=1)
+    kernels[f"{_ATTENTION}_backward"] = in_fp32(fp32_input=5)
     internals.wrap_cpu_kernels(patches, {internals.aten(name): kernel for name, kernel in kernels.items()})
 
 
@@ -56,7 +56,9 @@ def _mm(native: Kernel, left: torch.Tensor, right: torch.Tensor) -> Any:
     return total.to(dtype)
 
 
-def _in_fp32(fp32_input: int | None = None, fp32_output: int | None = None) -> Kernel:
+def in_fp32(fp32_input: int | None = None, fp32_output: int | None = None) -> Kernel:
+    """A wrapper for a CPU kernel that widens half-precision inputs, and rounds the results once."""
+
     def kernel(native: Kernel, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
         if dtype not in _HALF or any(

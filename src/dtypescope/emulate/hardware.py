@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dtypescope.emulate import amp_api, frameworks, policy, refusals
+from dtypescope.emulate import amp_api, frameworks, gaps, policy, refusals
 from dtypescope.emulate.patches import Patches, Shared
 from dtypescope.recipe import CARDS, Card, hardware_name
 from dtypescope.recipe.cards import GIB
@@ -48,6 +48,7 @@ def resolve(hardware: str) -> Hardware:
 def _install(patches: Patches) -> None:
     policy.install(patches)
     refusals.install(patches)
+    gaps.install(patches)
     amp_api.install(patches)
     frameworks.install(patches)
 

@@ -33,6 +33,8 @@ def _kernels() -> dict[Op, Kernel]:
     cuda, cpu = internals.autocast_ops("cuda"), internals.autocast_ops("cpu")
     kernels: dict[Op, Kernel] = dict.fromkeys(cpu - cuda, torch.library.fallthrough_kernel)
     kernels |= {op: _replaying(op) for op in cuda if op not in cpu or _answers(op, "cuda") != _answers(op, "cpu")}
+    # No autocast kernel on CUDA, and the CPU's own kernel calls `linear`, which autocast must not reach.
+    kernels |= {op: _unchanged(op) for op in [internals.aten("_native_multi_head_attention")] if op not in cuda}
     return kernels | {op: _casting_down(op) for op in map(internals.aten, _RECURRENT)}
 
 
@@ -79,6 +81,14 @@ def _dtypes(value: Any) -> Hashable:
     if isinstance(value, list):
         return tuple(map(_dtypes, value))
     return value if isinstance(value, torch.dtype) else None
+
+
+def _unchanged(op: Op) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with internals.unobserved(), internals.below_autocast():
+            return op(*args, **kwargs)
+
+    return kernel
 
 
 def _casting_down(op: Op) -> Kernel:

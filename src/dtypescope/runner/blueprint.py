@@ -80,6 +80,8 @@ def check_length(plan: Blueprint, recipe: Recipe) -> None:
 def _read_config(source: str, recipe: Recipe) -> Any:
     if source.startswith("tiny:"):
         return tiny_config(source.removeprefix("tiny:").strip())
+    if source.startswith("custom:"):
+        raise RecipeError(f"A saved trace holds only the name of {source}. Put the ds.CustomModel back in the recipe.")
     folder = Path(source)
     if folder.is_file():
         raise LoadError(f"{recipe.model} is a file. Give the folder that holds the model's config.json.")

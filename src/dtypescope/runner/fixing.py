@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,17 +86,20 @@ class _Search:
 
     def _attempt(self, candidate: Recipe) -> Attempt:
         changes = {name: new for name, (_, new) in differences(self.recipe, candidate).items()}
-        card = self.trace.environment.card
-        if card and not card.native_bf16 and "bf16" in changes.values():
-            return Attempt(candidate, changes, None, f"{card.name} has no native bf16")
+        if objection := self._lacks_bf16([candidate.load_dtype, candidate.amp]):
+            return Attempt(candidate, changes, None, objection)
         self.progress(f"Trying {change_words(self.recipe, candidate)}")
         try:
             trace = self.run(candidate)
         except DtypescopeError as refusal:
             return Attempt(candidate, changes, None, str(refusal))
-        if objection := _objection(trace):
+        if objection := _objection(trace) or self._lacks_bf16(param.dtype for param in trace.params.values()):
             return Attempt(candidate, changes, trace, objection)
         return Attempt(candidate, changes, Trace.of(trace, notes=(*trace.notes, *self._caveats(trace))), None)
+
+    def _lacks_bf16(self, dtypes: Iterable[str]) -> str | None:
+        card = self.trace.environment.card
+        return f"{card.name} has no native bf16" if card and not card.native_bf16 and "bf16" in dtypes else None
 
     def _caveats(self, trace: Trace) -> list[str]:
         assert trace.recipe is not None

@@ -111,7 +111,24 @@ def _targets(model: Any, recipe: Recipe, names: list[str], task: str | None) -> 
         return usual
     if present := [one for one in usual if _names_a_module(one, names)]:
         return present
-    return "all-linear" if task is not None else _custom_targets(model, recipe)
+    if task is None:
+        return _custom_targets(model, recipe)
+    return "all-linear" if chosen else _default_targets(model) or "all-linear"
+
+
+def _default_targets(model: Any) -> list[str]:
+    """Attention's projections, as "all-linear" would also wrap routers and layers whose weight is read directly."""
+    body = model.base_model
+    holders = [part for part in body.modules() if "Attention" in type(part).__name__] or [body]
+    leaves = {
+        name.rpartition(".")[2]
+        for holder in holders
+        for name, part in holder.named_modules()
+        if isinstance(part, _LINEAR)
+    }
+    if {"q_proj", "v_proj"} <= leaves:
+        return ["q_proj", "v_proj"]
+    return sorted(leaf for leaf in leaves - {"out_proj", "dt_proj"} if not leaf.isdigit())  # peft refuses Mamba's
 
 
 def _custom_targets(model: Any, recipe: Recipe) -> str:
