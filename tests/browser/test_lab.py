@@ -32,7 +32,7 @@ def test_the_unscale_incident_on_smollm2(notebook):
     expect(notebook.lab.locator(".ds-hit .ds-name > b")).to_have_text(["embed_tokens", "lm_head"])
 
     notebook.tick("fp32 trainables").check()
-    expect(notebook.lab.locator(".ds-strip")).to_contain_text("changed")
+    expect(notebook.lab).to_contain_text("The step passed")  # with a warning: this model's embeddings were tied
     expect(notebook.lab.locator(".ds-card.ds-error")).to_have_count(0)
 
 

@@ -76,7 +76,7 @@ class Screen:
         upload = self["Upload"]
         sizes = [{"name": name, "type": "", "size": len(data)} for name, data in files.items()]
         if w.__version__.startswith("7"):
-            upload.set_state({"metadata": sizes, "data": list(files.values()), "_counter": len(files)})
+            upload.set_state({"metadata": sizes, "data": [*map(memoryview, files.values())], "_counter": len(files)})
         else:
             value = [s | {"content": memoryview(files[s["name"]]), "last_modified": 0} for s in sizes]
             upload.set_state({"value": value})

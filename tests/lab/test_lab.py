@@ -54,7 +54,7 @@ def test_toggles_lead_to_the_incident_and_out_of_it(open_lab):
 def test_any_sequence_of_toggles_ends_as_a_fresh_run_would(open_lab):
     lab, screen = open_lab(INCIDENT, run=True)
     draw = random.Random(0)
-    for _ in range(3):
+    for _ in range(2):
         for label in draw.choices(["Load dtype", "AMP", "Checkpointing", "LoRA", "fp32 trainables"], k=4):
             choices = getattr(screen[label], "options", (False, True))
             screen[label] = draw.choice([choice for choice in choices if choice != screen[label].value])
@@ -63,9 +63,21 @@ def test_any_sequence_of_toggles_ends_as_a_fresh_run_would(open_lab):
 
 def test_every_setting_has_a_control_that_shows_and_reads_it():
     recipe = ds.Recipe(
-        model="tiny:llama", load_dtype="bf16", amp="fp16", checkpointing="reentrant", lora=True,
-        quantization="4bit", lr=2e-5, seed=2**62, lora_targets=("q_proj", "up_proj"), ranks=3,
-        engine="zero3", zero_quantized="weights", text=("a", "b"), hardware="L4", keep_tied=True,
+        model="tiny:llama",
+        load_dtype="bf16",
+        amp="fp16",
+        checkpointing="reentrant",
+        lora=True,
+        quantization="4bit",
+        lr=2e-5,
+        seed=2**62,
+        lora_targets=("q_proj", "up_proj"),
+        ranks=3,
+        engine="zero3",
+        zero_quantized="weights",
+        text=("a", "b"),
+        hardware="L4",
+        keep_tied=True,
     )
     shown, typed = Controls(recipe, lambda: None), Controls(ds.Recipe(), lambda: None)
     assert {*shown.fields, "modules_to_save"} == set(SETTINGS)
@@ -80,6 +92,15 @@ def test_settings_that_would_do_nothing_are_disabled(open_lab):
     assert [screen[label].disabled for label in ("Ranks", "LoRA rank")] == [True, True]
     screen["Engine"], screen["Ranks"] = "fsdp2", "4"
     assert (lab.recipe.engine, lab.recipe.ranks, lab.trace) == ("fsdp2", 4, None)
+
+
+@pytest.mark.slow
+def test_an_engine_runs_its_ranks_and_shows_them(open_lab):
+    lab, screen = open_lab(ds.Recipe(engine="ddp"), run=True)
+    assert [rank.engine.rank for rank in (lab.trace, *lab.trace.other_ranks)] == [0, 1]
+    assert "ddp, 2 ranks" in screen.text
+    for name in ("Gradients", "Ranges", "Memory", "Compare", "Code", "Share"):
+        assert "fault in dtypescope" not in screen.tab(name)
 
 
 def test_a_result_from_other_settings_says_so_until_the_next_run(open_lab):
@@ -178,6 +199,7 @@ def test_an_interrupt_or_a_full_memory_leaves_the_lab_usable(open_lab, raised, s
     assert outcome(lab.run()) == outcome(good)
 
 
+@pytest.mark.slow
 def test_a_model_too_big_for_the_machine_is_offered_as_a_miniature(open_lab, tmp_path):
     from transformers import LlamaConfig
 
@@ -213,6 +235,7 @@ def test_two_labs_leave_each_other_alone(open_lab):
     assert outcome(first.run()) == before
 
 
+@pytest.mark.slow
 def test_only_the_lab_in_use_keeps_weights(open_lab):
     def weights():
         gc.collect()

@@ -51,6 +51,7 @@ _CLASSES = {
     "chip": f"font-family:{MONO};font-size:11px;font-weight:normal;padding:1px 4px;border-radius:4px;"
     "white-space:nowrap",
     "card": "margin:8px 0;padding:8px 12px;border-width:0 0 0 4px;border-style:solid;border-radius:4px",
+    "slim": "margin:6px 0;padding:4px 12px",
     "title": "font-size:14px;font-weight:600",
     "corner": "float:right;margin-left:12px;font-size:11px;line-height:20px;opacity:0.7",
     "para": "margin:3px 0;white-space:pre-line",
@@ -63,7 +64,7 @@ _CLASSES = {
     "border-radius:5px 5px 0 0;font-size:12px",
     "arrow": "padding:5px 0;width:14px;text-align:center;vertical-align:top;opacity:0.5",
     "idle": f"opacity:0.55;border-style:dashed;border-color:{GREY}",
-    "panel": "display:inline-block;vertical-align:top;width:490px;max-width:100%;padding-right:24px",
+    "panel": "display:inline-block;vertical-align:top;width:505px;max-width:100%;padding-right:24px",
     "section": f"margin:6px 0;padding:6px 0 0;border-top:1px solid {_RULE}",
     "still": "max-width:100%",
     "live": "display:none",
@@ -77,6 +78,9 @@ _SHEET = f"""
 html[theme=dark] &{{color:#dadce0}}
 & *{{box-sizing:border-box}}
 & summary{{cursor:pointer}}
+& .slim>summary{{display:block}}
+& .more:after{{content:"▸"}}
+& [open]>summary>.more:after{{content:"▾"}}
 & summary:focus-visible,& a:focus-visible{{outline:2px solid {TONES["info"]};outline-offset:-2px}}
 & a{{color:{TONES["info"]};text-decoration:underline}}
 & .live{{display:block!important}}
@@ -91,6 +95,7 @@ html[theme=dark] &{{color:#dadce0}}
 & .table td,& .table th{{padding:3px 14px 3px 0;border-bottom:1px solid {_RULE};text-align:left;
 vertical-align:baseline;max-width:none}}
 & .table th{{font-size:11px;font-weight:600;opacity:.7}}
+& .table .ok-ink,& .table .error-ink{{white-space:nowrap}}
 & .table .number{{text-align:right}}
 & .meter{{display:inline-block;width:90px;height:9px;border-radius:3px;overflow:hidden;background:{_RULE}}}
 & .meter>i{{display:block;height:100%}}

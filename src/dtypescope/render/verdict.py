@@ -32,8 +32,11 @@ def all_clear(facts: Facts, findings: Sequence[Finding]) -> tuple[str, str] | No
     loss = f"The loss is {number(facts.losses[-1])}. " if facts.losses else ""
     gradients = f"{fed:,} of {counted(len(trainable), 'trainable tensor')} got a finite gradient"
     update = ", and the optimizer took its step." if "update" in kinds else ". No update ran."
-    complete = "update" in kinds and all(map(math.isfinite, facts.losses[-1:]))
-    return "Healthy step" if complete else "No fault found", loss + gradients + update
+    return "Healthy step" if _updated(facts) else "No fault found", loss + gradients + update
+
+
+def _updated(facts: Facts) -> bool:
+    return any(event.kind == "update" for event in facts.events) and all(map(math.isfinite, facts.losses[-1:]))
 
 
 def error_text(facts: Facts) -> str:
@@ -54,18 +57,26 @@ def title_html(facts: Facts) -> Markup:
 def verdict_html(facts: Facts, findings: Sequence[Finding]) -> Markup:
     alarms = [finding for finding in findings if finding.severity != "info"]
     raised = block(error_text(facts)) if facts.error else None
-    cards = [_alarm(finding, None if n else raised) for n, finding in enumerate(alarms)]
+    # A warning beside a crash starts closed, so that the cause of the crash is what is read.
+    cards = [
+        _closed(finding) if n and raised and finding.severity == "warning" else _alarm(finding, None if n else raised)
+        for n, finding in enumerate(alarms)
+    ]
+    if not facts.error and _updated(facts) and {finding.severity for finding in alarms} == {"warning"}:
+        passed = f"The step passed, with {counted(len(alarms), 'warning')}"
+        cards.insert(0, el("div.card.slim.ok", flagged("ok"), " ", el("b", passed)))
     if facts.error and not alarms:
         cards.append(card("error", "The step raised an exception", raised))
     if clear := all_clear(facts, findings):
         cards.append(card("ok" if facts.ops else "info", clear[0], el("div.para", clear[1])))
-    cards += (_aside(finding) for finding in findings if finding.severity == "info")
+    cards += (_closed(finding) for finding in findings if finding.severity == "info")
     return join(cards)
 
 
-def _aside(finding: Finding) -> Markup:
-    body = el("div.card.info", el("span.corner", finding.rule), _explained(finding))
-    return el("details", el("summary", flagged("info"), " ", with_code(finding.title)), body)
+def _closed(finding: Finding) -> Markup:
+    title = [flagged(finding.severity), " ", with_code(finding.title), " ", el("span.more.muted")]
+    summary = el("summary", el("span.corner", finding.rule), title)
+    return el(f"details.card.slim.{finding.severity}", summary, _explained(finding))
 
 
 def notes_html(facts: Facts) -> Markup:

@@ -32,7 +32,8 @@ _STYLE = stylesheet(f"""
 & .line{{display:grid;align-items:start;column-gap:6px;list-style:none;padding:0 var(--back) 0 var(--lanes);
 grid-template-columns:42px {_COLUMNS} 30px}}
 & .line::-webkit-details-marker{{display:none}}
-& .line>svg{{position:absolute;top:0;left:0;width:var(--lanes);height:100%;max-width:none;overflow:hidden;margin:0}}
+& .line>svg{{position:absolute;top:0;left:0;width:var(--lanes);height:calc(100% + 0.5px);max-width:none;
+overflow:hidden;margin:0}}
 & .line>svg+svg{{left:auto;right:0}}
 & details.row:hover,& details.row[open]{{background:{tint(GREY, 0.12)}}}
 & .top{{font-size:11px;font-weight:600;opacity:.7;white-space:nowrap;padding:0 0 0 4px;
