@@ -199,6 +199,12 @@ def test_dicts_namespaces_flags_and_scripts_agree():
         assert ds.read_config(source) == wanted
 
 
+def test_a_launchers_flags_are_told_from_the_scripts():
+    recipe = ds.read_config("accelerate launch --mixed_precision fp16 train.py --torch_dtype float16")
+    assert (recipe.amp, recipe.load_dtype) == ("fp16", "fp16")
+    assert recipe.provenance.frameworks == ("TrainingArguments", "accelerate")
+
+
 def test_unmodelled_precision_keys_are_listed_when_they_are_on():
     recipe = read(samples.AXOLOTL + "tf32: true\nflash_attention: true\nfp8: false\nwandb_project: x", samples.ZERO2)
     listed = [entry.partition(":")[0] for entry in recipe.provenance.unmodelled]

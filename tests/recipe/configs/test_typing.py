@@ -21,6 +21,7 @@ SAVED = {
     "indented": lambda text: textwrap.indent(text, "    ").encode(),
     "quoted reply": lambda text: textwrap.indent(text, "> ").encode(),
     "bug report": lambda text: f"### Config\nMine: this\n````\n{text}````\n```text\nError: a: b\n```\nThanks".encode(),
+    "fences on the text's lines": lambda text: f"```yaml {text.rstrip()}```".encode(),
     "no-break spaces": lambda text: text.replace(": ", ":\u00a0").encode(),
     "coloured": lambda text: text.replace("true", "\x1b[32mtrue\x1b[0m").encode(),
     "python's words": lambda text: text.replace("true", "True").replace("false", "FALSE").encode(),
@@ -48,6 +49,8 @@ def test_one_paste_can_hold_several_configs():
 def test_a_traceback_after_a_config_is_left_out():
     traceback = "Traceback (most recent call last):\n  m = M.from_pretrained(name, dtype=torch.bfloat16)\nError: a: b"
     assert ds.read_config(samples.AXOLOTL + traceback) == ds.read_config(samples.AXOLOTL)
+    report = f"```\n{traceback}\n    ~~~~~^^\n```\n```\n{samples.AXOLOTL}```"
+    assert ds.read_config(report) == ds.read_config(samples.AXOLOTL)
     with pytest.raises(ConfigError, match="is a traceback"):
         ds.read_config(traceback)
 

@@ -54,7 +54,11 @@
     - flashattention only supports? fp16 and bf16
   weight: 8
   rules: [layer-dtype-mismatch, input-dtype-mismatch, custom-function-ignores-autocast]
-- says: ["bfloat16.{0,30}(half|[^b]float16)", "(half|[^b]float16).{0,30}bfloat16"]
+- says: &both-halves
+    - "(same dtype, but got|scalar type|input type).{0,20}(bfloat16.{0,30}half|half.{0,30}bfloat16)"
+  weight: 2
+  rules: [zero-quantised-weights-bf16]
+- says: *both-halves
   beside: "deepspeed/runtime/zero|zero_quantized_(nontrainable_)?weights.?[=:.]*true"
   weight: 7
   rules: [zero-quantised-weights-bf16]

@@ -13,20 +13,23 @@ FLAG = re.compile(
     r"""(?<!\S)--([A-Za-z][\w-]*)(?:=|[ \t]*)((?:"[^"\n]*"|'[^'\n]*'|(?!--)[^\s\\#]+|[ \t](?=[^\s\\#]))*)"""
 )
 CALL = re.compile(r"(?:Arguments|Config|from_pretrained)\(")
+_SCRIPT = re.compile(r"(?<!\S)\S+\.py(?!\S)")
 _ASSIGNMENT = re.compile(r"\s*(\w+) ?= ?(.*)", re.DOTALL)
 _PRINTED_ENUM = re.compile(r"<[\w.]+: (.*)>")
 _LONGEST_LITERAL = 1000
 
 
-def parse_flags(text: str, name: str) -> Document:
-    """`--fp16 --lora_target q_proj,v_proj`."""
-    document = Document(name, "flags")
-    for number, line in enumerate(text.split("\n"), 1):
-        for flag, typed in FLAG.findall(line):
-            # A launcher's last flag is followed by the script.
-            value = " ".join(word for word in typed.split() if not word.endswith(".py"))
-            _add_argument(document, flag.replace("-", "_"), value or "true", number)
-    return document
+def parse_flags(text: str, name: str) -> list[Document]:
+    """`--fp16 --lora_target q_proj,v_proj`. A launcher's flags, before the script's name, are a document apart."""
+    documents = []
+    start = 1
+    for part in _SCRIPT.split(text, maxsplit=1):
+        documents.append(Document(name, "flags"))
+        for number, line in enumerate(part.split("\n"), start):
+            for flag, typed in FLAG.findall(line):
+                _add_argument(documents[-1], flag.replace("-", "_"), typed.strip() or "true", number)
+        start += part.count("\n")
+    return documents
 
 
 def parse_calls(text: str, name: str) -> list[Document]:

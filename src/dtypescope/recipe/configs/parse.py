@@ -35,7 +35,7 @@ def parse(block: Block, name: str) -> list[Document]:
                 return documents
         return parse_calls(code, name)
     if not has_yaml_keys and FLAG.search(code):
-        return [parse_flags(code, name)]
+        return parse_flags(code, name)
     return parse_yaml(text, name)
 
 

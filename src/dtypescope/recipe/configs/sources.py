@@ -17,7 +17,7 @@ from dtypescope.recipe.configs.parse import TRACEBACK, parse
 from dtypescope.recipe.configs.text import read_file, split_blocks
 from dtypescope.recipe.recipe import Recipe
 
-_PASTED = re.compile(r"\n|^\{|^\w+: ")
+_PASTED = re.compile(r"\n|^\{|^\w+: |(^| )--\w")
 _CONFIG_LANGUAGES = (None, "yaml", "yml", "json", "jsonc", "json5")
 
 

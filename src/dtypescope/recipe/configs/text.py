@@ -22,7 +22,8 @@ _MARKS = (
 _ESCAPES = re.compile(r"(?:\x1b|\\x1b|\^\[|#033|␛)\[[\d;?]{0,24}[A-Za-z]")
 _INVISIBLE = re.compile("[\ud800-\udfff\ufeff\u200b-\u200f\u2060\u00ad\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u2028\u2029\u202f\u3000]")
-_FENCE = re.compile(r" {0,3}(```+|~~~+)\s*([\w+-]*)[^`]*")
+_FENCE = re.compile(r"(?:```+|~~~+(?![~^]))\s*([\w+-]*)")  # a traceback underlines with ~~~^^^
+_LANGUAGE = re.compile(r"^(?:ya?ml|json)(?![\w:]) *")
 
 
 class Block(NamedTuple):
@@ -88,17 +89,21 @@ def _fenced(lines: list[str]) -> list[Block]:
         if scalar_indent is not None and (indent > scalar_indent or not line.strip()):
             continue
         scalar_indent = indent if re.search(r": +[|>][+-]?$", line.rstrip()[-20:]) else None
-        if not (fence := _FENCE.fullmatch(line.strip()[:200])):
-            continue
-        if opened is None:
-            opened = (number + 1, fence[2].lower())
-        else:
-            blocks.append(Block("\n".join(lines[opened[0] : number]), opened[0] + 1, opened[1]))
+        fence = _FENCE.match(line.strip())
+        if fence and opened is None:
+            # The config may begin on the fence's own line.
+            after = line.strip().lstrip("`~ ")
+            holds_settings = ":" in after or "{" in after
+            lines[number] = line = _LANGUAGE.sub("", after) if holds_settings else ""
+            opened, fence = (number, "" if holds_settings else fence[1].lower()), None
+        if opened is not None and (fence or line.rstrip().endswith("```")):
+            last = "" if fence else line.rstrip().rstrip("`")
+            blocks.append(Block("\n".join([*lines[opened[0] : number], last]), opened[0] + 1, opened[1]))
             opened = None
     if opened is not None:  # one of the two fences was left out of the copy
         rest = "\n".join(lines[opened[0] :])
         if rest.strip():
             blocks.append(Block(rest, opened[0] + 1, opened[1]))
         elif not blocks:
-            blocks.append(Block("\n".join(lines[: opened[0] - 1]), 1, None))
+            blocks.append(Block("\n".join(lines[: opened[0]]), 1, None))
     return blocks
