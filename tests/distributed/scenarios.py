@@ -9,6 +9,7 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from unittest import mock
 
 import deepspeed
@@ -71,13 +72,13 @@ def compiled_ddp(model):
     return plain_loop(torch.compile(DistributedDataParallel(model), backend="eager"))
 
 
-def zero(stage, model, *, leave_out="?", options=None, **config):
+def zero(stage, model, *, lr=1e-2, leave_out="?", options=None, **config):
     """Two parameter groups, as the Trainer makes."""
     held = [p for name, p in model.named_parameters() if p.requires_grad and not name.startswith(leave_out)]
     groups = [{"params": [p for p in held if (p.dim() > 1) is matrices]} for matrices in (True, False)]
     sharding = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 4096, **(options or {})}
     config = {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": 2, "zero_optimization": sharding, **config}
-    engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config)[0]
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=lr), config=config)[0]
 
     def step(tokens):
         loss = engine(tokens)
@@ -95,6 +96,15 @@ def collectives():
     return sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
 
 
+def left_behind(model):
+    packages = ("deepspeed.runtime", "torch.distributed.fsdp", "torch.nn.parallel")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(packages)]
+    owners = [*modules, *(held for module in modules for held in vars(module).values() if type(held) is type)]
+    functions = [held for owner in owners for held in vars(owner).values() if type(held) is FunctionType]
+    patches = [function.__name__ for function in functions if hasattr(function, "dtypescope_patch")]
+    return [*patches, *(name for name, weight in model.named_parameters() if weight._backward_hooks)]
+
+
 def observed(model, wrap, steps, tracing):
     """Everything that tracing must leave as it is. The engine is set up inside the trace, as a Trainer does it."""
     before, losses, error = collectives(), [], None
@@ -106,7 +116,13 @@ def observed(model, wrap, steps, tracing):
         error = type(raised).__name__
     held = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in model.parameters()]
     digest = hashlib.sha256(b"".join(p.detach().float().numpy().tobytes() for p in held)).hexdigest()
-    return {"losses": losses, "error": error, "collectives": collectives() - before, "weights": digest}
+    return {
+        "losses": losses,
+        "error": error,
+        "collectives": collectives() - before,
+        "weights": digest,
+        "left": left_behind(model),
+    }
 
 
 def add(name, wrap, build=Net, *, steps=2, updates=5, find=False):
@@ -196,6 +212,7 @@ add("fsdp2-mixed", fsdp2, changed(half_with_fp32_norm))
 add("fsdp1", fsdp1)
 add("zero0-fp32", partial(zero, 0, bf16={"enabled": False}))
 add("zero1-fp32-accumulation", partial(zero, 1, data_types={"grad_accum_dtype": "fp32"}))
+add("zero2-small-steps", partial(zero, 2, lr=2e-6))  # they would round away in bf16, but not in the master copy
 add("zero1-left-out", partial(zero, 1, leave_out="blocks.1.down"))
 add("zero2-accumulates", partial(zero, 2, gradient_accumulation_steps=2), steps=4)
 for stage in (0, 2, 3):

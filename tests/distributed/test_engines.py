@@ -2,6 +2,7 @@
 
 import pytest
 
+import dtypescope as ds
 from tests.distributed.models import Net, batch
 
 pytestmark = pytest.mark.slow
@@ -11,7 +12,7 @@ HEALTHY = [
     *(f"{engine}{variant}" for engine in ENGINES for variant in ("", "-frozen", "-detaches")),
     *("ddp-compressed", "ddp-compiled", "ddp-finds-unused", "fsdp2-checkpointed", "fsdp2-found", "zero3-found"),
     *("zero0-fp32", "zero0-fp16", "zero1-fp32-accumulation", "zero2-accumulates", "zero2-fp16", "zero3-fp16"),
-    *("zero2-offloaded", "zero3-offloaded", "zero3-quantised", "fsdp1", "pipeline"),
+    *("zero2-small-steps", "zero2-offloaded", "zero3-offloaded", "zero3-quantised", "fsdp1", "pipeline"),
     *("trainer-ddp", "trainer-fsdp2", "trainer-zero2", "trainer-zero3"),
 ]
 NAMES = [name for name, _ in Net().named_parameters()]
@@ -37,6 +38,7 @@ def test_tracing_changes_no_loss_weight_or_exception_and_adds_no_collective(scen
     for run in scenarios.runs(name):
         assert run["traced"] == run["plain"]
         assert run["plain"].get("collectives", 1) > 0
+        assert not run["traced"].get("left")
 
 
 @pytest.mark.parametrize("name", [*ENGINES, "zero2-accumulates", "zero3-fp16"])
@@ -185,6 +187,15 @@ def test_a_recipes_plain_script_gives_the_same_losses(scenarios, name):
     for run in scenarios.runs(f"recipe-{name}"):
         assert run["traced"]
         assert run["plain"] == pytest.approx(run["traced"], rel=1e-3)  # it follows the CPU's own rules
+
+
+@pytest.mark.parametrize("name", ["fsdp2-lora", "zero2", "zero3", "zero3-quantised"])
+def test_the_estimate_for_a_rank_is_what_a_real_rank_holds(scenarios, name):
+    trace = scenarios.trace(f"recipe-{name}")
+    estimated = ds.estimate(trace.recipe)
+    for part in ("weights", "optimizer"):
+        held = [sum(getattr(memory, part).values()) for memory in (estimated, trace.memory)]
+        assert held[0] == pytest.approx(held[1], rel=0.02)
 
 
 def test_the_report_shows_where_ranks_differ(scenarios):

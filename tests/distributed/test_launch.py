@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 import torch
+from transformers import MistralConfig
 
 import dtypescope as ds
 from dtypescope.errors import LoadError, RecipeError
@@ -129,6 +130,15 @@ def test_a_missing_deepspeed_is_named(monkeypatch):
     )
     with pytest.raises(LoadError, match=r"needs DeepSpeed.*pip install"):
         ds.run(DDP, engine="zero1")
+    with pytest.raises(LoadError, match="From the settings alone: `zero_quantized_weights` breaks bf16"):
+        ds.run(DDP, engine="zero3", amp="bf16", zero_quantized="weights")
+
+
+def test_a_model_that_the_ranks_cant_hold_is_offered_as_a_miniature(tmp_path):
+    MistralConfig(num_hidden_layers=2, hidden_size=2**18).save_pretrained(tmp_path)
+    with pytest.raises(ModelTooBig) as refused:
+        ds.run(DDP, model=tmp_path)
+    assert (refused.value.offer.miniature, refused.value.offer.engine) == (True, "ddp")
 
 
 def test_a_refusal_keeps_its_offer_between_processes(tmp_path):

@@ -26,6 +26,7 @@ from dtypescope.runner.batch import seeded_batch
 from dtypescope.runner.blueprint import Blueprint, check_length, read_blueprint
 from dtypescope.runner.custom import build_custom, custom_batch, loss_of
 from dtypescope.runner.hollow import Hollow
+from dtypescope.runner.launch_memory import as_the_engine_casts, per_rank
 from dtypescope.runner.manners import undisturbed
 from dtypescope.runner.preparing import prepare
 from dtypescope.runner.refusals import explained, require_extras
@@ -46,6 +47,7 @@ def estimate(recipe: Recipe) -> Memory:
     if not isinstance(recipe, Recipe):
         raise RecipeError(f"estimate() needs a Recipe, not a {type(recipe).__name__}. Use ds.Recipe(model=...).")
     require_extras(recipe)
+    recipe = as_the_engine_casts(recipe)
     hardware = emulate.resolve(recipe.hardware)
     rules = emulate.Hardware(_CPU, emulated=recipe.hardware != "cpu")
     hollow = Hollow()
@@ -64,7 +66,7 @@ def estimate(recipe: Recipe) -> Memory:
             except Exception as error:
                 memory = _without_activations(model, optimizer, error)
     notes += _caveats(memory, recipe, hardware, hollow)
-    return replace(memory, notes=(*memory.notes, _LEFT_OUT, *notes))
+    return per_rank(replace(memory, notes=(*memory.notes, _LEFT_OUT, *notes)), recipe)
 
 
 def _build(recipe: Recipe, hollow: Hollow) -> tuple[Any, Any, list[str]]:
@@ -164,8 +166,6 @@ def _caveats(memory: Memory, recipe: Recipe, hardware: emulate.Hardware, hollow:
         yield f"On CUDA, AdamW takes up to {state / 2:.1f} GiB more during the update, unless it is fused."
     if hollow.chose_evenly:
         yield "Tokens were taken to spread evenly over the experts."
-    if recipe.engine != "off":
-        yield f"This is one process with the whole model. What {recipe.engine} shards or adds isn't counted."
 
 
 def _weights(model: Any) -> Iterator[torch.Tensor]:

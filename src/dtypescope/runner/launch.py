@@ -24,11 +24,14 @@ import torch
 from dtypescope import emulate
 from dtypescope.data import Facts, files, ranks
 from dtypescope.data.ranks import rank_file
+from dtypescope.diagnose import diagnose
 from dtypescope.errors import DtypescopeError, LoadError, RecipeError
 from dtypescope.recipe import CustomModel, Recipe
 from dtypescope.recipe.recipe import SETTINGS
+from dtypescope.runner import building, room
 from dtypescope.runner.bench import Bench
-from dtypescope.runner.refusals import ModelTooBig, ModelUnreachable, require_extras
+from dtypescope.runner.blueprint import Blueprint
+from dtypescope.runner.refusals import ModelTooBig, ModelUnreachable, explained, is_stand_in, require_extras
 from dtypescope.runner.step import Progress
 
 TIME_LIMIT = "DTYPESCOPE_LAUNCH_SECONDS"
@@ -45,7 +48,7 @@ def launch(bench: Bench, recipe: Recipe, hardware: emulate.Hardware, progress: P
     seconds = _time_limit()
     _require_launchable(recipe, hardware)
     bench.clear()  # each rank loads its own weights
-    bench.blueprint(recipe)  # an unknown model is refused now, and not after the ranks have started
+    _require_room(bench.blueprint(recipe), recipe, hardware.device)
     progress(f"Starting {recipe.ranks} rank{'s' * (recipe.ranks > 1)} under {recipe.engine}")
     with tempfile.TemporaryDirectory(prefix="dtypescope-") as name:
         folder = Path(name)
@@ -104,18 +107,28 @@ def _require_launchable(recipe: Recipe, hardware: emulate.Hardware) -> None:
         raise LoadError(
             f"engine={recipe.engine!r} needs DeepSpeed, which is in the 'deepspeed' extra. "
             "Install it with: DS_BUILD_OPS=0 pip install --no-build-isolation deepspeed"
+            + "".join(f"\nFrom the settings alone: {f.title}. {f.message} {f.fix}" for f in diagnose(Facts(recipe)))
         )
     require_extras(recipe)
     if hardware.device.type == "cuda" and recipe.ranks > (gpus := torch.cuda.device_count()):
         raise LoadError(
             f"{recipe.ranks} ranks need a GPU each, and there are {gpus}. Lower ranks, or set hardware='cpu'."
         )
-    room = min(psutil.virtual_memory().available // _BYTES_PER_RANK, 4 * (os.cpu_count() or 1))
-    if recipe.ranks > room:
+    most = min(room.free_bytes(torch.device("cpu")) // _BYTES_PER_RANK, 4 * (os.cpu_count() or 1))
+    if recipe.ranks > most:
         raise LoadError(
-            f"This machine's memory and cores have room for {room} ranks, not {recipe.ranks}. "
+            f"This machine's memory and cores have room for {most} ranks, not {recipe.ranks}. "
             "Lower ranks: two show the same dtypes as any number."
         )
+
+
+def _require_room(plan: Blueprint, recipe: Recipe, device: torch.device) -> None:
+    """Each rank loads the whole model, and by itself would see all the memory that they have to share."""
+    if device.type == "cpu" and not is_stand_in(recipe):
+        with explained(recipe):
+            model = building.skeleton(plan, recipe)
+        each = room.weight_bytes(model, recipe.quantization) + room.step_bytes(model, recipe, plan.task)
+        room.require_room(recipe.ranks * (each + _BYTES_PER_RANK), recipe, device)
 
 
 @contextmanager

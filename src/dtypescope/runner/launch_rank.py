@@ -40,8 +40,7 @@ def main(folder: Path) -> None:
     on_gpu = emulate.resolve(recipe.hardware).device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(rank)
-    store = dist.FileStore(str(folder / "ranks"), count)
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=count)
+    dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{folder}/ranks", rank=rank, world_size=count)
 
     def progress(message: str) -> None:
         if rank == 0:

@@ -94,7 +94,7 @@ def _engine_dtype(ev: Evidence) -> str | None:
     engine, recipe = ev.facts.engine, ev.facts.recipe
     if engine is not None and "dtype" in engine.options:
         return engine.options["dtype"]
-    return recipe and (recipe.load_dtype if recipe.amp == "off" else recipe.amp)
+    return None if recipe is None else recipe.load_dtype if recipe.amp == "off" else recipe.amp
 
 
 def _gathered_in_another_dtype(ev: Evidence) -> dict[str, tuple[int, str]]:

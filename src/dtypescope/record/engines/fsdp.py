@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from dtypescope.data import Param
+from dtypescope.data import Facts, Param
 from dtypescope.record.engines.adapter import Adapter, Parts
 from dtypescope.record.patches import Observation, Patches
 from dtypescope.record.readings import DTYPE_NAMES
@@ -57,6 +59,13 @@ class FullySharded(Adapter):
         if not param.trainable:
             return {"rest": param.dtype}
         return {"rest": param.dtype, "reduce": self._reduced_in.get(param.name, param.dtype), "master": param.dtype}
+
+    def amend(self, facts: Facts) -> Facts:
+        """A gradient arrives in the compute dtype, but is kept in its shard's."""
+        kept: Counter[str] = Counter()
+        for param in facts.params.values():
+            kept[param.dtype] += param.nbytes if param.arrivals else 0
+        return replace(facts, memory=facts.memory and replace(facts.memory, gradients=dict(+kept)))
 
     def _gather(self, args: Any, kwargs: Any) -> Observation:
         yield from self.paused(args, kwargs)
