@@ -102,6 +102,16 @@ def test_without_deepspeed_one_process_stands_in_and_raises_no_false_alarm(cli, 
     assert "One process stands in for zero2" in outcome.json["stand_ins"][0]
 
 
+@pytest.mark.slow
+def test_the_memory_is_that_of_the_ranks_that_were_asked_for(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    write("a.yml", "base_model: ./Qwen2-1.5B\nsequence_len: 8\ndeepspeed: {zero_optimization: {stage: 3}}")
+    outcome = cli("check", "a.yml", "--set", "ranks=8", "--hardware", "L4", "--no-fix", "--json")
+    assert "estimated for 8 ranks under zero3" in outcome.json["stand_ins"][-1]
+    assert not any(note.startswith("Two ranks") for note in outcome.json["stand_ins"])
+    assert (outcome.code, outcome.rules) == (0, [])
+
+
 def test_contradictions_fail_the_check(cli):
     outcome = cli("check", write("a.json", '{"fp16": true, "bf16": true}'), "--no-run")
     assert outcome.code == 1

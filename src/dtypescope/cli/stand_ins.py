@@ -16,13 +16,15 @@ LARGE_STEP = 4 * 2**30  # bytes; a fix search takes the step many times
 def run_nearest(
     session: Session, recipe: Recipe, progress: Callable[[str], None], *, may_shrink: bool
 ) -> tuple[Trace, list[str]]:
+    asked = recipe
     said: list[str] = []
     if may_shrink and (peak := _peak(recipe)) > LARGE_STEP:
         recipe = recipe.replace(miniature=True)
         said.append(f"The real step needs about {size(peak)}, so a miniature stands in. --no-miniature runs it whole.")
     while True:  # each refusal takes one thing away
         try:
-            return session.run(recipe, progress), said
+            trace = session.run(recipe, progress)
+            break
         except (ModelTooBig, ModelUnreachable) as refusal:
             if refusal.offer == recipe or not (may_shrink or recipe.miniature):
                 raise
@@ -35,13 +37,19 @@ def run_nearest(
             if recipe.engine == "off":
                 raise
             if recipe.ranks > 2:
-                said.append(f"Two ranks stand in for {recipe.ranks}.")
                 recipe = recipe.replace(ranks=2)
                 continue
             said.append(f"One process stands in for {recipe.engine}, whose own faults can't show. {refusal}")
             # DeepSpeed updates fp32 master weights, whatever the model's dtype.
             upcast = recipe.upcast_trainable or recipe.engine.startswith("zero")
             recipe = recipe.replace(engine="off", upcast_trainable=upcast)
+    if recipe.engine != "off" and recipe.ranks != asked.ranks:
+        said.append(f"Two ranks stand in for {asked.ranks}.")
+    if trace.full_size_memory and (recipe.engine, recipe.ranks) != (asked.engine, asked.ranks):
+        # Fewer ranks hold more each, so their estimate would raise a false alarm.
+        trace = Trace.of(trace, full_size_memory=estimate(asked.replace(miniature=True)))
+        said.append(f"The memory is estimated for {asked.ranks} ranks under {asked.engine}, but a fix's for what ran.")
+    return trace, said
 
 
 def _peak(recipe: Recipe) -> int:
