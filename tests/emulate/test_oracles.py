@@ -15,6 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 HALVES = [torch.float16, torch.bfloat16]
 HOMES = {"torch": torch, "nn": torch._C._nn, "linalg": torch._C._linalg, "methods": torch.Tensor}
 
+# One C++ kernel serves every device, and calls ops that autocast reaches. Fake tensors skip that kernel.
+FAKE_TENSORS_CANT_TELL = {"ldexp", "mvlgamma", "pinverse", "linalg.pinv", "torch.ops.aten._safe_softmax.default"}
+FAKE_TENSORS_CANT_TELL |= {"_softmax_backward_data"}  # its sample names fp32 in an argument, whatever its tensors are
+NO_HALF_KERNEL_ON_A_CPU = ("fft.", "matrix_exp", "nn.functional.rrelu", "svd_lowrank", "pca_lowrank")
+
 
 def listed_calls(lists):
     """(list's name, op's name, function, args, kwargs, declared dtype) for each entry that a CPU can run."""
@@ -129,7 +134,8 @@ def test_agrees_with_fake_cuda_on_pytorchs_whole_operator_database():
     for info in op_db:
         if not info.supports_dtype(torch.float32, "cpu") or "scaled_mm" in info.name:
             continue
-        samples = (sample for sample in info.sample_inputs("cpu", torch.float32) if sample.input is not None)
+        # `sample_inputs` walks the whole stack for each op, which takes minutes.
+        samples = (one for one in info.sample_inputs_func(info, "cpu", torch.float32, False) if one.input is not None)
         for sample in [next(samples, None)]:
             inputs = sample and ((sample.input, *sample.args), sample.kwargs)
             tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
@@ -139,6 +145,7 @@ def test_agrees_with_fake_cuda_on_pytorchs_whole_operator_database():
                 name = f"{info.name}.{info.variant_test_name} {dtype}"
                 calls.append((name, info.op, *as_dtype(inputs, [torch.float32], dtype)))
     compared, different, refused = compare_with_fake_cuda(calls, torch.float16)
-    print(len(compared), different, refused)
     assert len(compared) > 900
-    assert different == {}
+    assert {name.rpartition(".")[0] for name in different} <= FAKE_TENSORS_CANT_TELL
+    on_cuda = {f"{info.name}.{info.variant_test_name} {dtype}" for info in op_db for dtype in info.dtypesIfCUDA}
+    assert [name for name in refused.keys() & on_cuda if not name.startswith(NO_HALF_KERNEL_ON_A_CPU)] == []

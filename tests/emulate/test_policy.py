@@ -163,6 +163,16 @@ def test_cuda_refuses_a_norm_of_mixed_dtypes_outside_autocast(norm):
             norm(x)
 
 
+def test_half_kernels_that_only_cuda_has_are_supplied():
+    x = torch.arange(64.0).view(1, 1, 4, 4, 4).half().requires_grad_()
+    with on_card():
+        pooled = F.avg_pool3d(x, 2)
+        resized = F.interpolate(x[0], size=2, mode="bilinear", antialias=True)
+        (pooled.sum() + resized.sum()).backward()
+    assert torch.equal(pooled, F.avg_pool3d(x.float(), 2).half())
+    assert (resized.dtype, x.grad.dtype) == (FP16, FP16)
+
+
 def test_an_unknown_pytorch_gets_a_clear_error(monkeypatch):
     monkeypatch.delattr(torch.library, "get_kernel")
     torch_internals.self_check.cache_clear()

@@ -16,6 +16,7 @@ EVERYDAY = [
     ("mistral", {**LORA, "modules_to_save": ("embed_tokens", "lm_head"), "upcast_trainable": True, "steps": 3}),
     ("llama", {**LORA, "quantization": "4bit", "checkpointing": "reentrant"}),
     ("mixtral", {"load_dtype": "bf16", "hardware": "cpu"}),
+    ("mixtral", LORA),
 ]
 MORE = [
     ("mistral", {"amp": "bf16", "checkpointing": "non-reentrant", "batch_size": 4, "seq_len": 256}),

@@ -143,7 +143,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 ASK_THE_HUB = """
-import huggingface_hub, dtypescope as ds
+import huggingface_hub.constants, dtypescope as ds
 for name in ["org/gated-llama", "org/misspelt", "org/offline"]:
     huggingface_hub.constants.HF_HUB_OFFLINE = name == "org/offline"
     try:

@@ -171,10 +171,12 @@ def _caveats(memory: Memory, recipe: Recipe, hardware: emulate.Hardware, hollow:
 def _weights(model: Any) -> Iterator[torch.Tensor]:
     for weight in model.parameters():
         yield from (weight, *quantization(weight)[2])
+    yield from model.buffers()
 
 
 def _state(optimizer: torch.optim.Optimizer) -> dict[str, int]:
-    return _bytes(value for state in optimizer.state.values() for value in state.values())
+    values = (value for state in optimizer.state.values() for name, value in state.items() if name != "step")
+    return _bytes(values)
 
 
 def _bytes(values: Iterable[object]) -> dict[str, int]:

@@ -130,6 +130,12 @@ def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return type(value)(_map(function, item) for item in value) if isinstance(value, list | tuple) else value
 
 
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = None, *_: Any) -> torch.Tensor:
+    """The experts' product. PyTorch's meta kernel takes bf16 only, although the real ones take any dtype."""
+    groups = () if left.dim() != right.dim() else (len(left if offsets is None else offsets),)
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
 def _plan(op: Any, args: Any, kwargs: dict[str, Any]) -> _Plan:
     inputs: list[torch.Tensor] = []
     outputs: list[torch.Tensor] = []
@@ -152,7 +158,8 @@ def _plan(op: Any, args: Any, kwargs: dict[str, Any]) -> _Plan:
     meta_kwargs = {name: _map(on_meta, value) for name, value in kwargs.items()}
     if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
         meta_kwargs["device"] = "meta"
-    outlined = _map(outline, op(*meta_args, **meta_kwargs))
+    shaping = _grouped_product if op is torch.ops.aten._grouped_mm.default else op
+    outlined = _map(outline, shaping(*meta_args, **meta_kwargs))
     storages = {tensor.untyped_storage()._cdata for tensor in inputs}
     floats = _REAL_FLOATS if inputs else _REAL_NEW_FLOATS
     return _Plan(
