@@ -177,6 +177,14 @@ def test_bad_input_is_explained_and_keeps_the_last_result(open_lab, label, typed
     assert 'role="alert"' not in screen.html
 
 
+def test_without_a_network_a_stand_in_is_offered(open_lab, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    lab, screen = open_lab(ds.Recipe("example-user/my-llama"), run=True)
+    assert "the Hub can't be reached" in screen.text
+    screen.press("Run tiny:llama instead")
+    assert lab.trace.recipe.model == screen["Model"].value == "tiny:llama"
+
+
 def test_a_missing_extra_names_its_remedy(open_lab, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     _, screen = open_lab(ds.Recipe(lora=True, quantization="4bit"), run=True)

@@ -49,7 +49,7 @@ class Importer:
 
     def refresh(self) -> None:
         original = self.original
-        kit.write(self.origins, original and provenance_html(original, self._controls.recipe))
+        kit.write(self.origins, provenance_html(original, self._controls.recipe) if original else None)
 
     def _new_upload(self) -> None:
         """ipywidgets 7 can't empty a FileUpload, and an unemptied one ignores the same file twice."""

@@ -13,7 +13,8 @@ from IPython.display import display
 
 def current_cell() -> int | None:
     """A number that changes with each cell that is run, or None outside a notebook."""
-    return None if _kernel() is None else int(get_ipython().execution_count)
+    kernel = _kernel()
+    return None if kernel is None else int(kernel.shell.execution_count)
 
 
 def display_widget(widget: Any) -> None:

@@ -87,7 +87,7 @@ class Tabs:
             self._status.progress("Comparing")
             cheap = all(run.environment.miniature and run.engine is None for run in (baseline, trace))
             self._measured = measured = compare(baseline, trace, gradient_errors=cheap)
-        return join([aside(roles), measured and comparison_html(measured)])
+        return join([aside(roles), comparison_html(measured) if measured else None])
 
     def _pin(self) -> None:
         self._bench.pinned = self._bench.trace

@@ -49,4 +49,5 @@ def _section(title: str, body: Child, *, opened: bool) -> Markup:
 
 
 def _footer(facts: Facts) -> Markup:
-    return el("div.section", facts.recipe and aside(el("span.mono", repr(facts.recipe))), aside(versions(facts)))
+    recipe = aside(el("span.mono", repr(facts.recipe))) if facts.recipe else None
+    return el("div.section", recipe, aside(versions(facts)))

@@ -72,7 +72,7 @@ _CLASSES = {
     **{name: f"background-color:{tint(hue, 0.1)};border-color:{hue}" for name, hue in TONES.items()},
     **{f"{name}-ink": f"color:{hue}" for name, hue in TONES.items()},
 }
-# What only a style sheet can say. `&` is the report.
+# What only a style sheet can say. `&` is the report. `&>style~*` spares an output whose own sheet was stripped.
 _SHEET = f"""
 &{{color:var(--jp-content-font-color1,inherit);overflow-wrap:break-word}}
 html[theme=dark] &{{color:#dadce0}}
@@ -83,8 +83,8 @@ html[theme=dark] &{{color:#dadce0}}
 & [open]>summary>.more:after{{content:"▾"}}
 & summary:focus-visible,& a:focus-visible{{outline:2px solid {TONES["info"]};outline-offset:-2px}}
 & a{{color:{TONES["info"]};text-decoration:underline}}
-& .live{{display:block!important}}
-& .standby{{display:none}}
+&>style~* .live{{display:block!important}}
+&>style~* .standby{{display:none}}
 [data-jp-theme-light=false] & .still,html[theme=dark] & .still,[data-vscode-theme-kind=vscode-dark] & .still
 {{filter:invert(0.93) hue-rotate(180deg)}}
 & .scroll{{overflow-x:auto}}

@@ -84,7 +84,7 @@ def failure_mark(error: Failure) -> Mark:
 
 def blamed_names(facts: Facts, findings: Sequence[Finding]) -> dict[str, str]:
     """Each name's severity. Where a finding points at an op of the model, its later names are only bystanders."""
-    blamed = {}
+    blamed: dict[str, str] = {}
     for finding in reversed(findings):
         if finding.severity != "info":
             pointed = finding.op is not None and facts.ops[finding.op].call is not None

@@ -101,7 +101,7 @@ def _relevant(facts: Facts, window: range, event: Event | None, target: int | No
             feeding.remove(index)
         elif index in feeding:
             feeding.update(operand.op for operand in facts.ops[index].inputs if operand.op is not None)
-    wanted = {top.get(call) for index in ops if index in feeding and (call := facts.ops[index].call) is not None}
+    wanted = {top.get(inner) for index in ops if index in feeding and (inner := facts.ops[index].call) is not None}
     # A training pass that was cut off from the loss is just what the reader needs to see.
     wanted |= {index for index in set(top.values()) if not wanted or facts.calls[index].training}
     calls = [index for index, root in top.items() if root in wanted]
@@ -114,7 +114,7 @@ def _originals(facts: Facts, window: range) -> dict[int, int]:
 
     def keyed(indices: Iterable[int]) -> dict[tuple[object, ...], int]:
         seen: dict[tuple[object, ...], int] = defaultdict(int)
-        found = {}
+        found: dict[tuple[object, ...], int] = {}
         for index in indices:
             op = facts.ops[index]
             key = (op.name, op.source)
