@@ -77,7 +77,7 @@ def record_into(
             on_detach()
 
     recorder = Recorder(model, updates, detached)
-    with RankFile(save_to) as file:
+    with RankFile(save_to, recorder.stuck_in) as file:
         try:
             with ExitStack() as stack:
                 if machine is not None:

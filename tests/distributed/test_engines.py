@@ -58,6 +58,7 @@ def test_every_weight_has_its_users_name_its_whole_shape_and_a_gradient(scenario
         assert {p.name: p.shape for p in rank.params.values()} == {n: p.shape for n, p in Net().named_parameters()}
         assert {(param.grad, param.optimizers) for param in rank.params.values()} == {("ok", (0,))}
         assert {call.module for call in rank.calls} == {name for name, _ in Net().named_modules()} - {"blocks"}
+        assert rank.environment.model_class == rank.calls[0].kind == rank.modules[""] == "Net"
         assert [event.kind for event in rank.events].count("update") == 2
     assert all(param.changed > 0.9 for param in trace.params.values())
     assert {tuple(param.state_dtypes.values()) for param in trace.params.values()} == {("fp32", "fp32")}
@@ -200,6 +201,7 @@ def test_the_estimate_for_a_rank_is_what_a_real_rank_holds(scenarios, name):
 
 def test_the_report_shows_where_ranks_differ(scenarios):
     trace = scenarios.trace("ddp-finds-unused")
+    assert [(finding.rule, finding.severity) for finding in trace.findings] == [("ranks-disagree", "info")]
     for report in (str(trace), trace.to_html()):
         assert "optional.weight" in report
         assert "rank 1: no gradient" in report

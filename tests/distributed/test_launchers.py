@@ -48,6 +48,7 @@ def test_a_rank_that_crashes_and_one_that_torchrun_then_terminates_both_leave_tr
     assert code != 0
     assert (trace.engine.rank, trace.other_ranks[0].error.type) == (1, "Terminated"), output
     assert len(trace.other_ranks[0].losses) == 1
+    assert "terminated at tests/distributed/train.py:" in str(trace)
     assert [finding.rule for finding in trace.findings] == ["layer-dtype-mismatch"]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -126,11 +127,12 @@ def test_the_trace_is_on_disk_as_soon_as_tracing_detaches(tmp_path):
 
 @pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN])
 def test_the_sigterm_handler_is_left_as_it_was(tmp_path, handler):
-    before = signal.signal(signal.SIGTERM, handler)
+    before, threads = signal.signal(signal.SIGTERM, handler), threading.active_count()
     try:
         with ds.trace(Net(), save_to=tmp_path):
             during = signal.getsignal(signal.SIGTERM)
         assert signal.getsignal(signal.SIGTERM) is handler
+        assert (signal.set_wakeup_fd(-1), threading.active_count()) == (-1, threads)
         assert (during is handler) == (handler is signal.SIG_IGN)
     finally:
         signal.signal(signal.SIGTERM, before)

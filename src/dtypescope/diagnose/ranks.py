@@ -22,7 +22,7 @@ def with_other_ranks(
         return finding.rule == "unused-parameter" and finding.severity != "error" and trained.issuperset(finding.where)
 
     merged = list(findings)
-    disputed = {name for finding in findings if finding.rule == "ranks-disagree" for name in finding.where}
+    disputed = {name for f in findings if (f.rule, f.severity) == ("ranks-disagree", "error") for name in f.where}
     for rank in facts.other_ranks:
         stopped = rank.error is not None and (facts.error is not None or bool(disputed)) and is_collateral(rank.error)
         for finding in diagnose(replace(rank, error=None) if stopped else rank):

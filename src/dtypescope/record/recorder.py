@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from types import TracebackType
+from types import FrameType, TracebackType
 
 import torch
 from torch import nn
 
 from dtypescope.data import Facts, Failure
+from dtypescope.data.ranks import TERMINATED
 from dtypescope.record import failure, pretrained, private
 from dtypescope.record.calls import COMPILED, CallObserver
 from dtypescope.record.catalogue import unwrap
@@ -54,6 +55,15 @@ class Recorder:
         """The facts once it has detached, while the block is still running."""
         session = self._session
         return session.completed(session.early_facts) if session and session.early_facts else self.facts
+
+    def stuck_in(self, frame: FrameType) -> Facts:
+        """The facts, for another thread to save, of a process that must end while it is blocked in `frame`."""
+        session = self._session
+        if session is None:
+            return self.facts
+        message = "The process was sent SIGTERM while it was stuck, most likely waiting for another rank."
+        error = Failure(TERMINATED, message, session.tape.phase, source=session.tape.sources.locate(frame)[0])
+        return session.completed(session.early_facts or session._summarise(), error)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         session, self._session = self._session, None

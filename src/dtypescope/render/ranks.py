@@ -5,7 +5,7 @@ from __future__ import annotations
 from markupsafe import Markup
 
 from dtypescope.data import Facts
-from dtypescope.data.ranks import differences, every_rank, is_collateral, rank_of
+from dtypescope.data.ranks import TERMINATED, differences, every_rank, is_collateral, rank_of
 from dtypescope.render.markup import el, join
 from dtypescope.render.parts import aside, flagged, heading, table
 from dtypescope.render.words import clipped, counted, number, short_name, size, spans
@@ -21,8 +21,11 @@ def summary(facts: Facts) -> list[tuple[str, ...]]:
         trainable = [param for param in rank.params.values() if param.trainable]
         fed = sum(param.grad in ("ok", "zero", "nonfinite") for param in trainable)
         outcome = clipped(str(rank.error), 70) if rank.error else "finished"
-        if rank.error and rank is not facts and is_collateral(rank.error):
-            outcome = "stopped by another rank's failure"
+        if rank.error and is_collateral(rank.error):
+            line = rank.source(rank.error.source)
+            outcome = ("terminated" if rank.error.type == TERMINATED else "lost a peer") + (
+                f" at {line}" if line else ""
+            )
         loss = number(rank.losses[-1]) if rank.losses else ""
         peak = size(rank.memory.peak_bytes) if rank.memory else ""
         rows.append((str(rank_of(rank)), outcome, loss, f"{fed} of {len(trainable)}", peak))

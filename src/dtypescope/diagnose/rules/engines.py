@@ -231,13 +231,22 @@ def fsdp_mixed_dtypes(ev: Evidence) -> Iterator[Claim]:
 )
 def ranks_disagree(ev: Evidence) -> Iterator[Claim]:
     """Collectives pair tensors up by their order and size. If one rank has another dtype, or skips a layer that the
-    others ran, the job hangs, crashes far from the cause, or mixes up gradients. Gradients may differ where the
-    engine allows it: DDP with `find_unused_parameters`, and DeepSpeed up to stage 1."""
+    others ran, the job hangs, crashes far from the cause, or mixes up gradients. Where the engine allows
+    gradients to differ, as DDP does with `find_unused_parameters`, that is only an info."""
     engine = ev.facts.engine
     if engine is None or not ev.facts.other_ranks:
         return
-    tolerant = engine.name in ("zero0", "zero1") or engine.options.get("find_unused_parameters") == "True"
-    found = [each for each in differences(ev.facts) if each.aspect != "gradient" or not tolerant]
+    tolerant = engine.name == "zero0" or engine.options.get("find_unused_parameters") == "True"
+    everything = differences(ev.facts)
+    found = [each for each in everything if each.aspect != "gradient" or not tolerant]
+    if everything and not found:
+        yield Claim(
+            "info",
+            f"{say.count(len(everything), 'parameter', 'gets/get')} a gradient on some ranks only",
+            f"`{say.short(everything[0].name)}`: {_as_seen(everything[0])}. This engine counts the absent ones as zeros.",
+            "",
+            where=[each.name for each in everything],
+        )
     if not found:
         return
     first = min(found, key=lambda each: each.aspect == "gradient")

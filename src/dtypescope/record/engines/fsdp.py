@@ -61,11 +61,18 @@ class FullySharded(Adapter):
         return {"rest": param.dtype, "reduce": self._reduced_in.get(param.name, param.dtype), "master": param.dtype}
 
     def amend(self, facts: Facts) -> Facts:
-        """A gradient arrives in the compute dtype, but is kept in its shard's."""
+        """A gradient arrives in the compute dtype but is kept in its shard's, and a sharded class is renamed."""
         kept: Counter[str] = Counter()
         for param in facts.params.values():
             kept[param.dtype] += param.nbytes if param.arrivals else 0
-        return replace(facts, memory=facts.memory and replace(facts.memory, gradients=dict(+kept)))
+        own = {type(module).__name__: type(module).__name__.removeprefix("FSDP") for module, _ in self.groups}
+        return replace(
+            facts,
+            memory=facts.memory and replace(facts.memory, gradients=dict(+kept)),
+            modules={name: own.get(kind, kind) for name, kind in facts.modules.items()},
+            calls=tuple(call._replace(kind=own[call.kind]) if call.kind in own else call for call in facts.calls),
+            environment=replace(facts.environment, model_class=facts.environment.model_class.removeprefix("FSDP")),
+        )
 
     def _gather(self, args: Any, kwargs: Any) -> Observation:
         yield from self.paused(args, kwargs)
