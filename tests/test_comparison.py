@@ -117,7 +117,8 @@ def test_the_users_own_traces():
 
 def test_saved_traces_are_compared_without_torch_and_nothing_is_run(tmp_path):
     paths = [ds.run(REGRESSOR, amp=amp).save(tmp_path / amp) for amp in ("off", "bf16")]
-    code = "import sys, dtypescope as ds; print(ds.compare(*map(ds.load, sys.argv[1:]))); assert 'torch' not in sys.modules"
+    code = "import sys, dtypescope as ds; print(ds.compare(*map(ds.load, sys.argv[1:])))"
+    code += "; assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code, *paths], capture_output=True, text=True, check=True)
     assert "stem" in done.stdout
     assert "can't be run again" in str(ds.compare(*map(ds.load, paths), gradient_errors=True))

@@ -118,7 +118,7 @@ def _first_divergence(a: Facts, b: Facts) -> Divergence | None:
     for key, probe in first.items():
         if key in second and probe.dtypes != second[key].dtypes:
             source = b.source(second[key].source)
-            return Divergence(key[0], key[1], probe.dtypes, second[key].dtypes, source and place(source))
+            return Divergence(key[0], key[1], probe.dtypes, second[key].dtypes, place(source) if source else None)
     return None
 
 

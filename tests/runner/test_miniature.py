@@ -82,7 +82,7 @@ def test_each_call_gets_its_own_config_and_draws_no_random_numbers():
         ("mistrall", "Did you mean tiny:mistral"),
         ("", "Try tiny:mistral"),
         ("vit", "ds.CustomModel"),
-        ("musicgen", "can't be built"),
+        ("musicgen", "no miniature of 'musicgen': .*Error"),
     ],
 )
 def test_says_why_not(model_type, message):

@@ -38,6 +38,7 @@ def refusal(recipe):
         ({"lora": True, "lora_targets": ["q_porj", "v_proj"]}, "Did you mean 'q_proj'"),
         ({"lora": True, "lora_targets": ["mlp"]}, "peft refused"),
         ({"lora": True, "lora_targets": ["(q_proj"]}, "peft refused"),
+        ({"lora": True, "quantization": "4bit", "modules_to_save": ["up_proj"]}, "names a quantised layer"),
         ({"task": "seq2seq"}, "Set task to one of"),
         ({"model": "tiny:gpt2", "seq_len": 5000}, "has 1024 positions"),
         ({"batch_size": 10**9}, "Lower batch_size or seq_len"),

@@ -56,7 +56,11 @@ def test_the_unscale_error_and_its_fix_on_smollm2():
         ("tiny:t5", {}, "ForConditionalGeneration"),
         ("tiny:bert", {}, "ForSequenceClassification"),
         ("tiny:llama", {"task": "classification", "batch_size": 2}, "ForSequenceClassification"),
-        ("tiny:bart", {"task": "classification", "batch_size": 2}, "ForSequenceClassification"),
+        (
+            "tiny:bart",
+            {"task": "classification", "modules_to_save": ["classification_head"]},
+            "ForSequenceClassification",
+        ),
     ],
 )
 @pytest.mark.parametrize("lora", [False, True])
@@ -130,7 +134,13 @@ def test_text_goes_through_the_tokenizer_and_is_never_saved(tied_checkpoint, che
 
 @pytest.mark.parametrize(
     ("model", "saved"),
-    [("tiny:gemma", SAVED), ("tiny:gemma", ["lm_head"]), ("tiny:gpt2", ["wte"]), ("tiny:gpt2", ["wte", "lm_head"])],
+    [
+        ("tiny:gemma", SAVED),
+        ("tiny:gemma", ["lm_head"]),
+        ("tiny:gpt2", ["wte"]),
+        ("tiny:gpt2", ["wte", "lm_head"]),
+        ("tiny:t5", ["shared", "lm_head"]),
+    ],
 )
 def test_keep_tied_leaves_one_trainable_embedding(model, saved):
     recipe = ds.Recipe(model, lora=True, modules_to_save=saved)

@@ -66,8 +66,10 @@ def _replaying(op: Op) -> Kernel:
                 decisions[key] = internals.decide(op, arguments, "cuda", half)
             target, casts, added = decisions[key]
             for name, index, dtype in casts:
-                holder, place = (arguments, name) if index is None else (arguments[name], index)
-                holder[place] = _cast(holder[place], dtype)
+                if index is None:
+                    arguments[name] = _cast(arguments[name], dtype)
+                else:
+                    arguments[name][index] = _cast(arguments[name][index], dtype)
             with internals.below_autocast():
                 return target(**arguments | added)
 

@@ -117,12 +117,12 @@ class _Probe(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     place: tuple[str, int | None]
-    log: list[Any]
+    casts: list[Any]
 
     @staticmethod
     def make(dtype: torch.dtype, device: torch.device | str, place: tuple[str, int | None], log: list[Any]) -> _Probe:
         probe = torch.Tensor._make_wrapper_subclass(_Probe, (1,), dtype=dtype, device=torch.device(device))
-        probe.place, probe.log = place, log
+        probe.place, probe.casts = place, log
         return probe
 
     @classmethod
@@ -130,8 +130,8 @@ class _Probe(torch.Tensor):
         if op is not torch.ops.aten.to.dtype:
             raise _Decided(op, named(op, args, kwargs or {}))
         source, dtype = args[:2]
-        source.log.append((*source.place, dtype))
-        return cls.make(dtype, source.device, source.place, source.log)
+        source.casts.append((*source.place, dtype))
+        return cls.make(dtype, source.device, source.place, source.casts)
 
 
 def decide(op: Op, arguments: Arguments, device: str, half: torch.dtype) -> Decision:

@@ -30,6 +30,10 @@ def add_lora(model: Any, recipe: Recipe, settings: dict[str, Any]) -> tuple[Any,
         raise RecipeError(
             f"peft refused these lora_targets or modules_to_save. Change them. It said: {said}"
         ) from error
+    except RuntimeError as error:
+        if "require gradients" not in str(error):
+            raise
+        raise RecipeError("modules_to_save names a quantised layer, which can't be trained. Take it out.") from error
     return wrapped, _tie_again(model, tied)
 
 
@@ -63,7 +67,7 @@ def _tie_again(model: Any, tied: list[list[str]]) -> dict[str, str]:
     """`ensure_weight_tying` knows only two module names, and older releases ignore it when both are saved."""
     weights = dict(model.named_parameters(remove_duplicate=False)) if tied else {}
     in_use = {_WRAPPERS.sub("", name): name for name in weights}
-    mended = {}
+    mended: dict[str, str] = {}
     for group in tied:
         names = [in_use[name] for name in group if name in in_use]
         if source := next((name for name in names if weights[name].requires_grad), None):

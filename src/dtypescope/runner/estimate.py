@@ -129,7 +129,7 @@ def _take_steps(model: Any, batch: Any, optimizer: torch.optim.Optimizer, recipe
         storages.block(weight, DTYPE_NAMES[weight.dtype], None)
     try:
         for step in range(min(recipe.steps, 2)):  # later steps repeat the second
-            hollow.on_tensor = lambda tensor, new, step=step: storages.block(  # type: ignore[misc]
+            hollow.on_tensor = lambda tensor, new, step=step: storages.block(
                 tensor, DTYPE_NAMES[tensor.dtype], step if new else None
             )
             with autocast(recipe, _CPU):

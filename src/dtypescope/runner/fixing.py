@@ -33,7 +33,7 @@ class Attempt:
     @property
     def memory(self) -> Memory | None:
         """At full size, if a miniature stood in."""
-        return self.trace and memory_of(self.trace)
+        return memory_of(self.trace) if self.trace else None
 
 
 def search(
@@ -119,7 +119,7 @@ class _Search:
 
 
 def _peak(trace: Trace | None) -> int:
-    memory = trace and memory_of(trace)
+    memory = memory_of(trace) if trace else None
     return memory.peak_bytes if memory else 0
 
 

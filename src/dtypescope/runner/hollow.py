@@ -47,7 +47,7 @@ class Hollow(TorchDispatchMode):
     """While this mode is on, large tensors are hollow and ops on them compute nothing."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.chose_evenly = False  # a top-k of hollow values was asked for, as by a router of experts
         self.on_tensor: Callable[[torch.Tensor, bool], object] | None = None  # (tensor, is an op's output)
         self._mapping = mmap.mmap(-1, mmap.PAGESIZE)
@@ -112,7 +112,7 @@ class Hollow(TorchDispatchMode):
 
 def _describe(values: Any, tensors: list[torch.Tensor]) -> Hashable:
     """All that decides an op's output shapes. Also collects the tensors."""
-    described: list[Hashable] = []
+    described: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
             tensors.append(value)

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import utils as hub
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from dtypescope.runner.refusals import causes
 
@@ -75,7 +75,7 @@ def _collect_rarely(stack: ExitStack) -> None:
 
 def _hide_progress_bars(stack: ExitStack) -> None:
     # transformers' switch also flips the Hub's, so the Hub's is restored last.
-    stack.callback(hub.disable_progress_bars if hub.are_progress_bars_disabled() else hub.enable_progress_bars)
+    stack.callback(disable_progress_bars if are_progress_bars_disabled() else enable_progress_bars)
     if transformers.logging.is_progress_bar_enabled():
         stack.callback(transformers.logging.enable_progress_bar)
     transformers.logging.disable_progress_bar()

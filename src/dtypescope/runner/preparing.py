@@ -75,7 +75,7 @@ def lora_settings(model: Any, recipe: Recipe, task: str | None) -> dict[str, Any
     if recipe.modules_to_save:
         _check_names("modules_to_save", recipe.modules_to_save, names)
         settings["modules_to_save"] = list(recipe.modules_to_save)
-        if recipe.keep_tied and task is not None and hasattr(peft.LoraConfig, "ensure_weight_tying"):
+        if recipe.keep_tied and task is not None and _peft_can_tie(model, recipe):
             settings["ensure_weight_tying"] = True
     return settings
 
@@ -85,6 +85,16 @@ def saveable_modules(model: Any) -> tuple[str, ...]:
     holders = [name for name, module in model.named_modules() if name and list(module.parameters(recurse=False))]
     outside = [name for name in holders if not re.search(r"(^|\.)\d+(\.|$)", name)]
     return tuple(dict.fromkeys(name.rpartition(".")[2] for name in outside)) or tuple(holders)
+
+
+def _peft_can_tie(model: Any, recipe: Recipe) -> bool:
+    """It takes every other holder of the weight for a head, and release 0.18 needs the embedding to be saved."""
+    embedding = model.get_input_embeddings()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    holders = [name for name, module in modules.items() if getattr(module, "weight", None) is embedding.weight]
+    own = [name for name in holders if modules[name] is embedding]
+    is_saved = any(_names_a_module(saved, own) for saved in recipe.modules_to_save)
+    return is_saved and len(holders) == 2 and hasattr(peft.LoraConfig, "ensure_weight_tying")
 
 
 def _enable_checkpointing(model: Any, recipe: Recipe, task: str | None) -> None:

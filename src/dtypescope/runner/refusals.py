@@ -104,8 +104,8 @@ def _explain(error: Exception, recipe: Recipe) -> LoadError:
             f"{name} can only be loaded by running Python code that comes with it. "
             "Read that code, and set trust_remote_code=True if you trust it."
         )
-    if cause := _why_unreachable(error, name):
-        return ModelUnreachable(cause, recipe)
+    if unreachable := _why_unreachable(error, name):
+        return ModelUnreachable(unreachable, recipe)
     if any(type(link).__name__ == "UnpicklingError" for link in causes(error)):
         return LoadError(f"{name}'s weights file holds more than tensors, so it wasn't opened. Use safetensors.")
     return LoadError(f"{name} couldn't be loaded. Check that its files are whole and transformers is recent. {detail}")

@@ -44,7 +44,7 @@ def shrunk(settings: Settings) -> Settings:
 def _shrunk(old: Settings, width: int | None, vocabulary: int | None) -> Settings:
     width = _first(old, _WIDTH) or width
     vocabulary = _vocabulary(old) or vocabulary
-    new = {}
+    new: Settings = {}
     for name, value in old.items():
         if isinstance(value, dict) and name not in ("id2label", "label2id", "quantization_config"):
             new[name] = _shrunk(value, width, vocabulary)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
-from tqdm.auto import tqdm
+from transformers.utils.logging import tqdm
 
 from dtypescope.errors import DtypescopeError, RecipeError
 from dtypescope.recipe import Recipe
