@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 240_000  # milliseconds; a first run may download a model on a busy machine
+PATIENCE = 180_000  # milliseconds; a first run may download a model on a busy machine
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 _CONTEXT = "window.jupyterapp?.shell.currentWidget?.sessionContext"
 
@@ -100,7 +101,12 @@ class Notebook:
     def run(self, source):
         self.open(nbformat.v4.new_code_cell(source))
         self.command("notebook:run-all-cells")
-        expect(self.lab.first).to_be_visible()
+        self.wait_for_lab()
+
+    def wait_for_lab(self):
+        broken = self.page.get_by_text(re.compile("javascript error|Error displaying widget"))
+        expect(self.button("Run step").or_(broken).first).to_be_visible()
+        assert not broken.count(), "The widgets didn't draw. ipywidgets 7 needs jupyterlab_widgets 1.1."
 
     def command(self, name, **arguments):
         self.page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments])

@@ -96,7 +96,7 @@ def test_a_saved_trace_keeps_its_verdict_and_pictures_when_untrusted(notebook):
     saved = nbformat.v4.new_output("display_data", {"text/html": ds.run(INCIDENT)._repr_html_()})
     notebook.open(nbformat.v4.new_code_cell(f"{IMPORT}ds.Lab()"), nbformat.v4.new_code_cell("trace", outputs=[saved]))
     notebook.command("notebook:run-cell")  # its style sheets apply to the whole page
-    expect(notebook.lab).to_be_visible()
+    notebook.wait_for_lab()
     output = notebook.page.locator(".jp-RenderedHTML")
     expect(output).to_contain_text(UNSCALE)
     expect(output.locator("style, svg")).to_have_count(0)
