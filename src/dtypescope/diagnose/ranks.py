@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import get_args
 
-from dtypescope.data import Facts, Finding
+from dtypescope.data import Facts, Finding, Severity
 from dtypescope.data.ranks import every_rank, is_collateral, rank_of
-
-_SEVERITIES = ("error", "warning", "info")
 
 
 def with_other_ranks(
@@ -31,7 +30,7 @@ def with_other_ranks(
             if not known and not folded and not (finding.where and disputed.issuperset(finding.where)):
                 merged.append(replace(finding, title=f"On rank {rank_of(rank)}: {finding.title}", op=None))
     merged = [finding for finding in merged if not is_used_elsewhere(finding)]
-    return tuple(sorted(merged, key=lambda finding: (_SEVERITIES.index(finding.severity), _is_a_guess(finding))))
+    return tuple(sorted(merged, key=lambda finding: (get_args(Severity).index(finding.severity), _is_a_guess(finding))))
 
 
 def _is_a_guess(finding: Finding) -> bool:

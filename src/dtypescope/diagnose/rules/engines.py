@@ -243,7 +243,7 @@ def ranks_disagree(ev: Evidence) -> Iterator[Claim]:
         yield Claim(
             "info",
             f"{say.count(len(everything), 'parameter', 'gets/get')} a gradient on some ranks only",
-            f"`{say.short(everything[0].name)}`: {_as_seen(everything[0])}. This engine counts the absent ones as zeros.",
+            f"`{say.short(everything[0].name)}`: {_as_seen(everything[0])}. The engine counts the rest as zeros.",
             "",
             where=[each.name for each in everything],
         )
