@@ -97,6 +97,8 @@ def test_lightning():
     _, trace = run_both_ways(build)
     assert (kinds(trace), alarms(trace)) == (["backward", "update"] * 4, [])
     assert 'Trainer(precision="bf16-mixed")' in trace.findings[0].message
+    regions = {r.kind for op in trace.ops if op.name == "convolution" for _, r in trace.regions_around(op.region)}
+    assert regions == {"autocast"}  # though the closure runs inside the optimizer's no_grad
     assert trace.params["net.head.weight"].changed > 0.5
 
 

@@ -33,6 +33,7 @@ def footprint(model):
         torch.autograd,
         torch.autocast,
         torch.inference_mode,
+        torch.enable_grad,
         torch.set_grad_enabled,
         torch.amp.GradScaler,
         torch.optim.Optimizer,

@@ -222,6 +222,7 @@ def test_importing_the_package_and_reading_a_trace_need_no_torch(tmp_path):
     model = mlp()
     with ds.trace(model) as trace:
         step(model)
-    script = "import sys, dtypescope as ds; t = ds.load(sys.argv[1]); t.to_html(), str(t); ds.Recipe(); print('torch' in sys.modules)"
+    script = "import sys, dtypescope as ds; t = ds.load(sys.argv[1]); t.to_html(), str(t); ds.Recipe()\n"
+    script += "print('torch' in sys.modules)"
     command = [sys.executable, "-c", script, trace.save(tmp_path / "trace.json")]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "False\n"

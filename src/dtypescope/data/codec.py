@@ -63,7 +63,7 @@ def reader(hint: Any) -> Reader:
 
 @functools.cache
 def _field_readers(kind: type) -> dict[str, Reader]:
-    return {name: reader(hint) for name, hint in typing.get_type_hints(kind).items() if name != "_"}
+    return {name: reader(hint) for name, hint in typing.get_type_hints(kind).items()}
 
 
 def _dict_reader(key_type: type, item_type: Any) -> Reader:

@@ -72,12 +72,11 @@ class Provenance:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Recipe:
     """One training step's settings. `recipe.replace(amp="bf16")` makes a changed copy."""
 
-    model: str | CustomModel = "tiny:mistral"
-    _: dataclasses.KW_ONLY
+    model: str | CustomModel = field(default="tiny:mistral", kw_only=False)
     load_dtype: str = "fp32"
     amp: str = "off"
     lora: bool = False

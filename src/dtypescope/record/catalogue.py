@@ -24,6 +24,12 @@ class Leaf:
     is_buffer: bool = False
     registered: bool = False
     aliases: list[str] = field(default_factory=list)
+    renamed_from: Leaf | None = None  # pruning, or wrapping a layer, renames a weight in mid-run
+
+    @property
+    def key(self) -> str:
+        """The name under which its gradients and updates are kept."""
+        return self.name if self.renamed_from is None else self.renamed_from.key
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -120,7 +126,9 @@ class Catalogue:
                         seen[id(tensor)].aliases.append(full_name)
                         continue
                     known = self.leaves.pop(full_name, None)
-                    leaf = seen[id(tensor)] = known or Leaf(full_name, tensor, is_buffer)
+                    leaf = seen[id(tensor)] = known or Leaf(
+                        full_name, tensor, is_buffer, renamed_from=self.leaf_by_id.get(id(tensor))
+                    )
                     leaf.tensor, leaf.registered, leaf.aliases = tensor, registered, []
                     self._link(tensor, leaf)
         return modules

@@ -63,7 +63,7 @@ class Gradients:
 
     def note_initial(self, leaf: Leaf, tensor: torch.Tensor) -> None:
         """Measure a weight, or this rank's part of it, unless that has been done. Call it inside `unobserved`."""
-        history = self.histories.setdefault(leaf.name, History())
+        history = self.histories.setdefault(leaf.key, History())
         if history.initial is None and (values := real_values(tensor)) is not None:
             history.initial = self.tape.readings.extremes(values)
 
@@ -96,7 +96,7 @@ class Gradients:
         if gradient is None or self.event is None:
             return
         try:
-            name = self.tape.catalogue.leaf_by_id[key].name
+            name = self.tape.catalogue.leaf_by_id[key].key
             tensor = self.tape.catalogue.resting.get(key, tensor)  # FSDP accumulates on the shard
             history = self.histories.setdefault(name, History())
             with unobserved():

@@ -36,15 +36,16 @@ class Inventory:
         for index, optimizer in enumerate(loop.optimizers):
             for tensor in _held_by(optimizer):
                 self.holders.setdefault(id(tensor), []).append(index)
-            for state in optimizer.state.values():
-                for tensor in _state_tensors(state).values():
-                    self.state_bytes[DTYPE_NAMES[tensor.dtype]] += _nbytes(tensor)
+            # By identity, as an 8-bit optimizer shares its tables between parameters.
+            held = {id(item): item for state in optimizer.state.values() for item in _state_tensors(state).values()}
+            for tensor in held.values():
+                self.state_bytes[DTYPE_NAMES[tensor.dtype]] += _nbytes(tensor)
 
     def params_and_buffers(self, fresh: set[int]) -> tuple[dict[str, Param], dict[str, Buffer]]:
         params, buffers = {}, {}
         leaves = sorted(self.tape.catalogue.leaves.values(), key=lambda leaf: not leaf.registered)
         for leaf in leaves:
-            history = self.gradients.histories.get(leaf.name, History())
+            history = self.gradients.histories.get(leaf.key, History())
             tensor = leaf.tensor if not nn.parameter.is_lazy(leaf.tensor) else torch.empty(0)
             current = self.tape.catalogue.leaf_by_id[id(leaf.tensor)] is leaf
             if leaf.registered:
@@ -73,14 +74,14 @@ class Inventory:
 
     def _param(self, leaf: Leaf, tensor: torch.Tensor, history: History, fresh: bool) -> Param:
         scheme, shape, _ = pretrained.quantization(tensor)
-        arrivals = self.gradients.arrivals(leaf.name, self.scales)
+        arrivals = self.gradients.arrivals(leaf.key, self.scales)
         trainable = tensor.requires_grad or bool(arrivals)
         norm, largest = unscaled(history.total, self.scales[arrivals[-1].event]) if arrivals else (None, None)
         if history.dtype is not None:
             self.gradient_bytes[history.dtype] += _nbytes(tensor)
         holders = self.holders.get(id(tensor), [])
         states = [_state_tensors(self.loop.optimizers[index].state.get(tensor, {})) for index in holders]
-        measured = [item.resolve() for item in self.loop.updates.measured.get(leaf.name, [])]
+        measured = [item.resolve() for item in self.loop.updates.measured.get(leaf.key, [])]
         return Param(
             name=leaf.name,
             dtype=DTYPE_NAMES[tensor.dtype],

@@ -27,12 +27,14 @@ class RegionObservers:
         self._checkpoints: dict[int, int] = {}  # a reentrant checkpoint's sequence number to its region
         self._frames: dict[int, int] = {}  # the id of a non-reentrant checkpoint's frame to its region
         self._latest_frame = 0
+        self._interrupted: list[int | None] = []
         self._phases: list[Phase] = []
 
     def install(self, patches: Patches) -> None:
         for context, enter, leave in (
             (torch.autocast, self._enter_autocast, self._leave),
             (torch.inference_mode, self._enter_inference, self._leave),
+            (torch.enable_grad, self._enter_enable_grad, self._leave_enable_grad),
             (private.CheckpointHook, self._enter_checkpoint, self._leave),
             (private.RecomputeHook, self._enter_recompute, self._leave_recompute),
         ):
@@ -92,6 +94,23 @@ class RegionObservers:
             tape.open_region("no_grad", "")
         elif torch.is_grad_enabled() and not was_enabled and (region := tape.innermost("no_grad")) is not None:
             tape.close_region(region)
+
+    def _enter_enable_grad(self, args: Any, kwargs: Any) -> Observation:
+        """It interrupts a no_grad, as when an optimizer calls its closure."""
+        tape = self.tape
+        region = tape.innermost("no_grad")
+        yield
+        self._interrupted.append(region)
+        if region is not None:
+            tape.close_region(region)
+
+    def _leave_enable_grad(self, args: Any, kwargs: Any) -> Observation:
+        yield
+        tape = self.tape
+        region = self._interrupted.pop() if self._interrupted else None
+        if region is not None and tape.phase in ("forward", "recompute"):
+            earlier = tape.regions[region]
+            tape.open_region("no_grad", "", source=earlier.source, user_source=earlier.user_source)
 
     def _make_hook(self, args: Any, kwargs: Any) -> Observation:
         """A non-reentrant checkpoint and its recompute each make a hook, from one frame, just before entering it."""

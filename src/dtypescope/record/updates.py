@@ -87,7 +87,7 @@ class Updates:
                     values, gradient = real_values(weight), real_values(weight.grad)
                     if values is not None and gradient is not None:
                         key = (values.shape, values.dtype, values.get_device(), gradient.shape, gradient.dtype)
-                        alike.setdefault(key, []).append(_Member(leaf.name, weight, values, gradient, settings))
+                        alike.setdefault(key, []).append(_Member(leaf.key, weight, values, gradient, settings))
             self._snapshots = [self._snapshot(members, event) for members in alike.values()]
 
     def _snapshot(self, members: list[_Member], event: int) -> _Snapshot:

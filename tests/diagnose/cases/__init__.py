@@ -1,4 +1,4 @@
-"""Training runs with a known fault, or with none, written without sight of the rules that judge them."""
+"""Training runs with a known fault, or with none. They are model-written and model-labelled."""
 
 from . import (
     adapters,
@@ -11,6 +11,7 @@ from . import (
     practice,
     precision,
     scaling,
+    subtle,
     wiring,
 )
 from .kit import CASES
@@ -27,5 +28,6 @@ __all__ = [
     "practice",
     "precision",
     "scaling",
+    "subtle",
     "wiring",
 ]

@@ -1,6 +1,5 @@
 """Healthy runs whose scales, infinities or low precision look like a fault."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -18,6 +18,15 @@ def _refused_at_setup(ev: Evidence, *words: str) -> bool:
     return ev.error is not None and not ev.passes and any(word in ev.error.message.lower() for word in words)
 
 
+def _frozen_by_mistake(ev: Evidence, adapters: list[Param], trainable: list[Param]) -> bool:
+    """Other weights may train over a finished adapter, but not over one that is still zero, nor only its own copies."""
+    if not adapters or any(param.trainable for param in adapters):
+        return False
+    last_factors = [uses[-1] for p in adapters if "lora_B" in p.name and (uses := ev.uses_of.get(p.name))]
+    untrained = bool(last_factors) and all(ev.ops[use].peak == 0 for use in last_factors)
+    return untrained or all(".modules_to_save." in param.name for param in trainable)
+
+
 @rule(
     "adapter-loaded-frozen",
     FAMILY,
@@ -34,20 +43,20 @@ def adapter_loaded_frozen(ev: Evidence) -> Iterator[Claim]:
     crashed = ev.loss_has_no_graph or _refused_at_setup(
         ev, "empty parameter list", "require grad", "requires a gradient"
     )
-    only_copies = bool(adapters) and all(".modules_to_save." in param.name for param in trainable)
     trains_an_input = any(optimizer.strangers for optimizer in ev.facts.optimizers)
-    if (
-        not ev.params
-        or (trainable and not only_copies)
-        or not (crashed or (adapters and ev.events("update") and not trains_an_input))
-    ):
+    in_vain = bool(adapters and ev.events("update")) and not trains_an_input
+    if trainable and not _frozen_by_mistake(ev, adapters, trainable):
+        return
+    if not ev.params or not (crashed or in_vain):
         return
     if adapters:
         yield Claim(
             "warning" if trainable else "error",
             f"The adapter is frozen: none of its {say.count(len(adapters), 'tensor')} is trainable",
             "It was loaded for inference, which is peft's default for a saved adapter, or frozen after it was added. "
-            + ("Only the `modules_to_save` copies train." if trainable else "Nothing else is trainable either."),
+            + (
+                f"Training changes only {say.holders(trainable)}." if trainable else "Nothing else is trainable either."
+            ),
             "Load it with `is_trainable=True`, and freeze or prepare the base model before adding it, not after.",
             where=say.names(adapters),
             code="model = PeftModel.from_pretrained(base, path, is_trainable=True)" if ev.uses("peft") else None,

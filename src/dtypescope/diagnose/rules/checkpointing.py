@@ -162,6 +162,10 @@ def _first_difference(ev: Evidence, again: Region) -> tuple[int, str] | None:
     if again.repeats is None:
         return None
     before, after = _by_line(ev, ev.facts.regions[again.repeats], "forward"), _by_line(ev, again, "recompute")
+    ran, reran = ({key[0]: ops[0] for key, ops in reversed(lines.items())} for lines in (before, after))
+    if (others := reran.keys() - ran.keys() - {None}) and (skipped := ran.keys() - reran.keys() - {None}):
+        instead = ev.module_at(min(ran[module] for module in skipped))
+        return min(reran[module] for module in others), f"a result only when recomputed, in place of `{instead}`"
     stops_early = again.detail == "non-reentrant" or ev.error is not None
     pairs = sorted(
         (new, old)

@@ -210,6 +210,11 @@ def module_forward_bypassed(ev: Evidence) -> Iterator[Claim]:
     )
 
 
+def _moved_by_other_means(ev: Evidence, param: Param) -> bool:
+    """By a moving average, or by a gradient that the code assigns, as in first-order meta-learning."""
+    return param.name in ev.written_by_hand or (bool(param.updates) and param.updates[-1].active > 0)
+
+
 @rule(
     "unused-parameter",
     FAMILY,
@@ -225,7 +230,7 @@ def unused_parameter(ev: Evidence) -> Iterator[Claim]:
     strict_ddp = engine is not None and engine.name == "ddp" and "True" not in engine.options.values()
     crashed = strict_ddp and ev.error is not None and "reduction" in ev.error.message
     broken = broken_by(ev, "dead-end", "unused", *(("idle",) if strict_ddp else ()))
-    broken = [(param, cause) for param, cause in broken if param.name not in ev.written_by_hand]
+    broken = [(param, cause) for param, cause in broken if not _moved_by_other_means(ev, param)]
     if not broken or not any(event.kind == "backward" for _, event in ev.passes):
         return
     params = [param for param, _ in broken]

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from dtypescope.data import Event, Param
 from dtypescope.diagnose import wording as say
+from dtypescope.diagnose.breaks import broken_by
 from dtypescope.diagnose.evidence import Evidence
 from dtypescope.diagnose.registry import Claim, rule
 
@@ -181,6 +182,14 @@ def _fates(ev: Evidence) -> dict[int, dict[str, bool]]:
     return fates
 
 
+def _cut_off_from(ev: Evidence, backward: Event) -> list[str]:
+    """Weights that this pass should have trained. A GAN's generator pass is wasted if the generator is detached."""
+    feeding = ev.ancestors(root.op for root in backward.roots)
+    return [
+        param.name for param, _ in broken_by(ev, "detach", "no-grad") if feeding.intersection(ev.uses_of[param.name])
+    ]
+
+
 @rule(
     "gradients-cleared-before-step",
     FAMILY,
@@ -211,6 +220,7 @@ def gradients_cleared_before_step(ev: Evidence) -> Iterator[Claim]:
         "Move `zero_grad()` to just after `optimizer.step()`, so that it runs once per update.",
         where=fates,
         source=source,
+        explains=_cut_off_from(ev, ev.facts.events[index]) if len(ev.facts.optimizers) > 1 else (),
     )
 
 

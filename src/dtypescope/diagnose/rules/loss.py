@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dtypescope.data import Param
+from dtypescope.data import Op, Operand, Param
 from dtypescope.diagnose import wording as say
 from dtypescope.diagnose.evidence import Evidence
 from dtypescope.diagnose.nonfinite import outbreak
@@ -13,6 +13,14 @@ from dtypescope.diagnose.rules.graph import FAMILY
 from dtypescope.diagnose.zeros import incoming, is_zero, never_moves, upstream_params, zero_starts
 
 _IGNORE_INDEX = -100
+
+
+def _may_be_a_zero_factor(ev: Evidence, operand: Operand, op: Op) -> bool:
+    if operand.name is not None:  # a buffer's values aren't read, and in fp16 a small one would give zeros too
+        return operand.name in ev.facts.buffers and op.dtype != "fp16"
+    if operand.requires_grad or (operand.op is not None and "scalar_tensor" in ev.ops[operand.op].name):
+        return False
+    return is_zero(ev, operand) or operand.dtype in ("bool", "int64")
 
 
 def zeroed_loss(ev: Evidence) -> tuple[int, int | None, list[Param]] | None:
@@ -24,16 +32,7 @@ def zeroed_loss(ev: Evidence) -> tuple[int, int | None, list[Param]] | None:
     for index in ev.analysis(zero_starts)[:64]:
         op = ev.ops[index]
         gradients = incoming(ev, op)
-        factors = [
-            x
-            for x in op.inputs
-            if x not in gradients and x.name is None and (is_zero(ev, x) or x.dtype in ("bool", "int64"))
-        ]
-        factors = [
-            x
-            for x in factors
-            if not x.requires_grad and not (x.op is not None and "scalar_tensor" in ev.ops[x.op].name)
-        ]
+        factors = [x for x in op.inputs if x not in gradients and _may_be_a_zero_factor(ev, x, op)]
         forward = None if op.forward is None else ev.ops[op.forward]
         scales = op.name in ("mul", "mul_") and (factors or 0 in op.scalars)
         masks = forward is not None and forward.name.rstrip("_") in ("where", "masked_fill") and factors

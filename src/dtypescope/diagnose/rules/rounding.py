@@ -82,6 +82,11 @@ def _counts_past_precision(ev: Evidence, op: Op) -> bool:
     return op.name == "arange" or (counted is not None and ev.ops[counted].name in ("arange", "cumsum"))
 
 
+def _cancels(ev: Evidence, op: Op) -> bool:
+    """`1 - x` gives 0 where a table of fractions, such as a noise schedule, was rounded up to 1."""
+    return op.name == "rsub" and op.dtype in HALF and op.scalars[:1] == (1,) and op.low == 0 and 0 < (op.high or 0) < 1
+
+
 def _rounded_positions(ev: Evidence) -> Iterator[tuple[int, str, str | None]]:
     """Ops that use positions or angles rounded too coarsely, with the dtype and the buffer to blame."""
     rounded: dict[int, tuple[str, str | None]] = {}
@@ -101,7 +106,7 @@ def _rounded_positions(ev: Evidence) -> Iterator[tuple[int, str, str | None]]:
         elif causes or op.dtype in HALF:
             rounded[index] = causes[0] if causes else (op.dtype or "", None)
             indexes = buffers and op.dtype == "int64" and max(op.shape, default=0) > 2 / LIMITS[buffers[0][0]].eps
-            if indexes or _counts_past_precision(ev, op):
+            if indexes or _counts_past_precision(ev, op) or (rounded[index][1] and _cancels(ev, op)):
                 yield index, *rounded[index]
 
 
@@ -115,7 +120,8 @@ def _rounded_positions(ev: Evidence) -> Iterator[tuple[int, str, str | None]]:
 def buffer_downcast(ev: Evidence) -> Iterator[Claim]:
     """`model.to(dtype)` also rounds buffers. bf16 counts exactly only to 256 and fp16 to 2,048, so positions
     collide and rotary angles drift while the loss looks normal. The rule fires when the traced sequence is long
-    enough for that: angles from 128 radians in bf16, or 1,024 in fp16."""
+    enough for that: angles from 128 radians in bf16, or 1,024 in fp16. It also fires when a table of fractions,
+    such as a noise schedule, is rounded up to 1 and then subtracted from 1."""
     found = [item for item in _rounded_positions(ev) if item[0] in ev.feeds_loss]
     if not found:
         return
@@ -127,12 +133,17 @@ def buffer_downcast(ev: Evidence) -> Iterator[Claim]:
         if ev.uses("transformers")
         else "Restore the buffer in fp32 after casting the model"
     )
+    if _cancels(ev, ev.ops[index]):
+        title = f"{what}, which rounds some of its values to 1"
+        story = f"{say.sentence(say.op_at(ev, index))} subtracts them from 1, and gets exactly 0."
+    else:
+        title = f"{what}, too coarse for this sequence length"
+        story = f"{dtype} counts exactly only to {2 / LIMITS[dtype].eps:,.0f}, so {say.op_at(ev, index)} works on "
+        story += "rounded positions or angles."
     yield Claim(
         "warning",
-        f"{what}, too coarse for this sequence length",
-        f"{dtype} counts exactly only to {2 / LIMITS[dtype].eps:,.0f}, so {say.op_at(ev, index)} works on rounded "
-        "positions or angles. Nothing raises."
-        + (f" It runs under an autocast, {say.entered(ev, autocast)}." if autocast else ""),
+        title,
+        f"{story} Nothing raises." + (f" It runs under an autocast, {say.entered(ev, autocast)}." if autocast else ""),
         f"{how}; casting back doesn't restore it."
         if buffer
         else "Compute positions and angles in fp32, outside autocast.",
