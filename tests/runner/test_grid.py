@@ -7,9 +7,10 @@ import dtypescope as ds
 from tests.runner import plain
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+CELLS = [pytest.param(cell, marks=[pytest.mark.slow] * (cell[-1] == "non-reentrant")) for cell in plain.GRID]
 
 
-@pytest.mark.parametrize("cell", plain.GRID, ids="-".join)
+@pytest.mark.parametrize("cell", CELLS, ids="-".join)
 def test_equals_a_plain_script(cell, checkpoint):
     trace = ds.run(checkpoint, hardware="cpu", **plain.settings(*cell))
     assert plain.outcome(trace) == plain.step(checkpoint, "cpu", *cell)

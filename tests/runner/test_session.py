@@ -143,7 +143,9 @@ STEPPING = {
 }
 
 
-@pytest.mark.parametrize("kind", [KeyboardInterrupt, torch.OutOfMemoryError, MemoryError])
+@pytest.mark.parametrize(
+    "kind", [KeyboardInterrupt, torch.OutOfMemoryError, pytest.param(MemoryError, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("stage", SETTING_UP | STEPPING)
 def test_a_fault_at_any_stage_leaves_nothing_behind(stage, kind, checkpoint, alive, monkeypatch):
     def fail(_):

@@ -56,6 +56,8 @@ def load(plan: Blueprint, recipe: Recipe, device: torch.device) -> Any:
         # Drawn in fp32 and then loaded like a checkpoint: `.to(dtype)` would also round buffers and fp32 modules.
         drawn = _from_config(plan, recipe, small, torch.float32)
         model = type(drawn).from_pretrained(None, config=drawn.config, state_dict=drawn.state_dict(), **options)
+        if has_tied_weights(drawn):
+            model.tie_weights()  # transformers 5.0 doesn't when it is given both
     else:
         _require_weights(plan, recipe)
         options |= {"dtype": "auto"} if recipe.load_dtype == "auto" else {}
@@ -70,6 +72,7 @@ def skeleton(plan: Blueprint, recipe: Recipe) -> Any:
     dtype = load_dtype(plan, recipe)
     with torch.device("meta"):
         model = _from_config(plan, recipe, copy.deepcopy(plan.config), dtype)
+    model.tie_weights()  # transformers 5.0 doesn't on the meta device
     kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == torch.float16:
         kept += getattr(model, "_keep_in_fp32_modules", None) or ()
@@ -77,6 +80,10 @@ def skeleton(plan: Blueprint, recipe: Recipe) -> Any:
         if any(re.search(rf"(^|\.){part}($|\.)", name) for part in kept):
             parameter.data = parameter.data.float()
     return model
+
+
+def has_tied_weights(model: Any) -> bool:
+    return len(list(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
 
 
 def twin(model: Any) -> Any:

@@ -45,8 +45,8 @@ def write_script(bench: Bench, recipe: Recipe) -> str:
         else:
             plan = bench.blueprint(recipe)
             small = building.stand_in_config(plan) if is_stand_in(recipe) else None
-            _model(out, recipe, plan, small)
             model = building.skeleton(Blueprint(small, plan.task, plan.source) if small else plan, recipe)
+            _model(out, recipe, plan, small, tied=building.has_tied_weights(model))
             _prepare(out, recipe, model, plan.task)
             _batch(out, recipe, plan, model.config, has_tokenizer=bench.tokenizer(recipe) is not None)
             forward = "model(**batch).loss"
@@ -69,7 +69,7 @@ def _device(out: Script, recipe: Recipe) -> None:
     out.add(comment(caveat) if differs else None, "device = 'cuda' if torch.cuda.is_available() else 'cpu'")
 
 
-def _model(out: Script, recipe: Recipe, plan: Blueprint, small: Any) -> None:
+def _model(out: Script, recipe: Recipe, plan: Blueprint, small: Any, *, tied: bool) -> None:
     auto = TASKS[plan.task].auto_class
     out.use("transformers", auto)
     trust = {"trust_remote_code": True} if recipe.trust_remote_code else {}
@@ -96,6 +96,7 @@ def _model(out: Script, recipe: Recipe, plan: Blueprint, small: Any) -> None:
         call(
             "model = type(drawn).from_pretrained", "None, config=drawn.config, state_dict=drawn.state_dict()", *options
         ),
+        "model.tie_weights()" if tied else None,
         move,
     )
 
