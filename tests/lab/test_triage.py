@@ -45,7 +45,8 @@ def test_mistral_7b_shows_the_incident_beside_the_full_size_memory_of_each_fix(o
     screen.press("List the fixes")
     assert UNSCALE in screen.text
     assert re.search(r"upcast_trainable=TruePeak memory: +[\d.]+ GiB: [\d.]+% of the T4's.*?full size", screen.text)
-    assert re.search(r"load_dtype='fp32' +[23]\d\.\d GiB: more than the T4's", screen.text)
+    in_fp32 = re.search(r"load_dtype='fp32' +([\d.]+) GiB: more than the T4's", screen.text)
+    assert float(in_fp32[1]) > 7.24e9 * 4 / 2**30  # the weights alone
 
 
 def test_uploaded_files_are_read_together_and_a_log_among_them_is_explained(open_lab):
