@@ -129,16 +129,19 @@ def _targets(model: Any, recipe: Recipe, names: list[str], task: str | None) -> 
 def _default_targets(model: Any) -> list[str]:
     """Attention's projections, as "all-linear" would also wrap routers and layers whose weight is read directly."""
     body = model.base_model
-    holders = [part for part in body.modules() if "Attention" in type(part).__name__] or [body]
-    leaves = {
-        name.rpartition(".")[2]
-        for holder in holders
-        for name, part in holder.named_modules()
-        if isinstance(part, _LINEAR)
-    }
+    attention = [
+        part for part in body.modules() if re.fullmatch(r"(?!.*(Vision|Audio)).*Attention.*", type(part).__name__)
+    ]
+    leaves = {name.rpartition(".")[2] for holder in attention or [body] for name, _ in holder.named_modules()}
+    leaves -= {name.rpartition(".")[2] for name, part in body.named_modules() if not _is_plain_linear(part)}
     if {"q_proj", "v_proj"} <= leaves:
         return ["q_proj", "v_proj"]
     return sorted(leaf for leaf in leaves - {"out_proj", "dt_proj"} if not leaf.isdigit())  # peft refuses Mamba's
+
+
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    """A model's own subclass may reshape its input or return more than a tensor."""
+    return type(module) in _LINEAR or type(module).__module__.startswith("bitsandbytes.")
 
 
 def _custom_targets(model: Any, recipe: Recipe) -> str:
