@@ -13,6 +13,10 @@ from dtypescope.diagnose.registry import CRASH, ZEROS, Claim, rule
 from dtypescope.diagnose.zeros import incoming, is_zero, maker_of, never_moves, upstream_params
 
 FAMILY = "Scaling"
+_WHY_REFUSED = {
+    "fp16": "dividing the loss scale out in fp16 would flush small ones to zero",
+    "bf16": "CUDA's unscale kernel has no bf16 version",
+}
 
 
 def _scaled_params(ev: Evidence, dtype: str) -> list[Param]:
@@ -58,7 +62,8 @@ def _scaler_claim(ev: Evidence, params: list[Param], refuser: str, if_it_ran: st
     return Claim(
         "error" if crashed else "warning",
         f"{say.count(len(params), 'trainable tensor', 'is/are')} {dtype}, and {refuser} refuses {dtype} gradients",
-        f"{_how_they_got(ev, params)} A gradient has its weight's dtype. " + ("" if crashed else if_it_ran),
+        f"{_how_they_got(ev, params)} A gradient has its weight's dtype, and {_WHY_REFUSED[dtype]}. "
+        + ("" if crashed else if_it_ran),
         f"{fix}{say.upcast_cost(ev, params)}, before the optimizer or Trainer is made.{stays}",
         where=say.names(params),
         source=next((event.source for _, event in ev.events("unscale") or ev.events("scale")), None),
