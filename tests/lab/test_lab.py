@@ -179,6 +179,7 @@ def test_bad_input_is_explained_and_keeps_the_last_result(open_lab, label, typed
 
 def test_without_a_network_a_stand_in_is_offered(open_lab, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("transformers.utils.hub._is_offline_mode", True, raising=False)  # transformers 4's own copy
     lab, screen = open_lab(ds.Recipe("example-user/my-llama"), run=True)
     assert "the Hub can't be reached" in screen.text
     screen.press("Run tiny:llama instead")
