@@ -161,7 +161,8 @@ class Reading:
             for key, entry in entries.items()
             if key not in used and entry.value != SECTION and _AFFECTS_PRECISION.search(key) and not _SECRET.search(key)
         ]
-        keys = [key for key in keys if self.is_on(key) and self.quote(key) != f"{key}: auto"]
+        apex_default = "fp16_opt_level: O1"  # in every TrainingArguments of transformers 4
+        keys = [key for key in keys if self.is_on(key) and self.quote(key) not in (f"{key}: auto", apex_default)]
         self.used = used
         return [f"{self.quote(key)} ({self.place(key)})" for key in keys]
 
