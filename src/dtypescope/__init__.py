@@ -6,9 +6,9 @@ Names load on first use, so that importing the package doesn't import torch.
 from __future__ import annotations
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
+from dtypescope.notebook import running_shell as _running_shell
 from dtypescope.version import __version__
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from dtypescope.recipe import CustomModel, Recipe
     from dtypescope.recipe.configs import read_config
     from dtypescope.result import Trace, load
-    from dtypescope.runner import estimate, fix, run, sweep
+    from dtypescope.runner.estimate import estimate
+    from dtypescope.runner.session import fix, run, sweep
     from dtypescope.tracing import trace
 
 _HOMES = {
@@ -63,5 +64,5 @@ def load_ipython_extension(shell: Any) -> None:
     importlib.import_module("dtypescope.magic").register(shell)
 
 
-if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+if _shell := _running_shell():
     load_ipython_extension(_shell)

@@ -6,22 +6,22 @@ import functools
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+from IPython.core.magic_arguments import MagicArgumentParser
 
 from dtypescope.errors import RecipeError
 
+_PARSER = MagicArgumentParser("%%dtypescope", description="Trace the training code in this cell, and show the report.")
+_PARSER.add_argument("model", nargs="?", help="the variable that holds the model; by default, the first that trains")
+_PARSER.add_argument("--hardware", help="behave as on this card, such as T4")
+_PARSER.add_argument("--updates", type=int, help="how many optimizer steps to trace (5)")
+_PARSER.add_argument("--to", metavar="NAME", default="_trace", help="the variable that gets the trace (_trace)")
 
-@magic_arguments(name="%dtypescope")
-@argument("model", nargs="?", help="the variable that holds the model; by default, the first module that trains")
-@argument("--hardware", help="behave as on this card, such as T4")
-@argument("--updates", type=int, help="how many optimizer steps to trace (5)")
-@argument("--to", metavar="NAME", default="_trace", help="the variable that gets the trace (_trace)")
+
 def _trace_cell(shell: Any, line: str, cell: str) -> None:
-    """Trace the training code in this cell, and show the report when it ends or crashes."""
     from dtypescope.tracing import trace
 
     __tracebackhide__ = True
-    options = parse_argstring(_trace_cell, line)
+    options = _PARSER.parse_argstring(line)
     if not options.to.isidentifier():
         raise UsageError(f"--to needs a variable's name, not {options.to!r}.")
     settings = {} if options.updates is None else {"updates": options.updates}
@@ -50,5 +50,6 @@ def _look_up(shell: Any, dotted: str | None) -> Any:
 
 
 def register(shell: Any) -> None:
-    magic = functools.update_wrapper(functools.partial(_trace_cell, shell), _trace_cell)
+    magic = functools.partial(_trace_cell, shell)
+    magic.__doc__ = _PARSER.format_help()
     shell.register_magic_function(magic, "cell", "dtypescope")

@@ -13,6 +13,7 @@ from torch import nn
 from dtypescope import emulate
 from dtypescope.data import Facts
 from dtypescope.errors import RecipeError
+from dtypescope.notebook import in_notebook
 from dtypescope.recipe import hardware_name
 from dtypescope.record import Recorder
 from dtypescope.record.engines import RankFile
@@ -95,11 +96,6 @@ def _on_hardware(facts: Facts, machine: emulate.Hardware | None) -> Facts:
     if machine is None:
         return facts
     return replace(facts, environment=replace(facts.environment, card=machine.card, emulated=machine.emulated))
-
-
-def in_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel")
 
 
 def display(result: Trace) -> None:

@@ -38,6 +38,11 @@ _SAMPLE_EVERY = 3  # odd, as gradients of inputs and of weights alternate
 _NEAR_LOSS = 48  # backward ops that are all measured, as a zero factor of the loss shows there
 
 
+def _caller() -> FrameType | None:
+    """The frame that called the op. There is none on the threads that run backward for a GPU."""
+    return sys._getframe(2).f_back
+
+
 class NodeIndex(dict[int, int]):
     """Autograd's sequence numbers, and the forward op that each belongs to."""
 
@@ -153,14 +158,14 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc]
         tape = self.tape
         phase, call = tape.phase, tape.call
         source = node = forward = None
-        if kind.special and not self._cuts_graph(kind, args[0], sys._getframe(2)):
+        if kind.special and not self._cuts_graph(kind, args[0], _caller()):
             return None
         if phase == "backward":
             node, forward = self._backward_place()
             if forward is not None:
                 call, source = tape.rows[forward][CALL], tape.rows[forward][SOURCE]
         elif phase == "forward" or phase == "recompute":
-            source, self._last_site, clipping = tape.sources.locate(sys._getframe(2))
+            source, self._last_site, clipping = tape.sources.locate(_caller())
             if clipping:
                 phase = "clip"
                 tape.extend_clip()
@@ -181,16 +186,16 @@ class OpRecorder(private.DispatchMode):  # type: ignore[misc]
             None, None, None, None, node, forward,
         ]  # fmt: skip
 
-    def _cuts_graph(self, kind: OpKind, tensor: Tensor, frame: FrameType) -> bool:
+    def _cuts_graph(self, kind: OpKind, tensor: Tensor, frame: FrameType | None) -> bool:
         """Whether a `detach` or `item` is someone's own, and not autograd or torch keeping house."""
         sources = self.tape.sources
         # Inside a reentrant checkpoint nothing requires grad yet, but a detach still shows intent.
         matters = tensor.requires_grad or (kind.name == "detach" and self.tape.innermost("checkpoint") is not None)
         if not matters or self.tape.phase not in ("forward", "recompute"):
             return False
-        while frame.f_code.co_name == "__torch_dispatch__" and frame.f_back is not None:  # a trace inside ours
+        while frame is not None and frame.f_code.co_name == "__torch_dispatch__":  # a trace inside ours
             frame = frame.f_back
-        return sources.kind(frame) >= LIBRARY and sources.locate(frame)[1] != self._last_site
+        return frame is not None and sources.kind(frame) >= LIBRARY and sources.locate(frame)[1] != self._last_site
 
     def _backward_place(self) -> tuple[str | None, int | None]:
         node = private.current_node()

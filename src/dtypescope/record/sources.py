@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from types import CodeType, FrameType
 
 from dtypescope.data import Source
+from dtypescope.notebook import running_shell
 
 # What a frame's code belongs to. Lines of the first four are never shown as a cause.
 EMULATION, OWN, TORCH, CLIPPING, LIBRARY, USER = range(1, 7)
@@ -119,8 +120,7 @@ def _short_path(filename: str, library: str | None) -> str:
     if library:
         return _path_in_library(filename, library)
     path = PurePath(filename)
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(filename)
+    cell = getattr(getattr(running_shell(), "compile", None), "format_code_name", lambda _: None)(filename)
     if cell:
         return " ".join(cell)
     for root, prefix in ((Path.cwd(), ""), (Path.home(), "~/")):

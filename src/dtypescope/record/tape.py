@@ -21,6 +21,7 @@ from dtypescope.record.sources import Sources
 from dtypescope.record.storages import Storages
 
 MAX_OPS = 250_000
+_LONGEST_LIST = 4096  # a foreach op takes every weight; a batch may hold far longer lists of anything
 _PLAIN = (int, float, str)  # asking whether something is a Mapping is slow
 new_tuple: Callable[..., Any] = tuple.__new__  # skips a named tuple's slow Python constructor
 
@@ -211,7 +212,7 @@ def tensors_in(value: object, depth: int = 4) -> list[torch.Tensor]:
         return [] if nn.parameter.is_lazy(value) else [value]
     if depth and isinstance(value, (tuple, list)):
         found = []
-        for item in value[:256]:
+        for item in value[:_LONGEST_LIST]:
             if type(item) is torch.Tensor:
                 found.append(item)
             elif item is not None:
