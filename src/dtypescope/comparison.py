@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from dtypescope.data import Facts, Finding, Operand, Param
 from dtypescope.data.dtypes import is_float
+from dtypescope.data.words import place
 from dtypescope.errors import DtypescopeError, RecipeError
 from dtypescope.recipe import Recipe, differences
 from dtypescope.render.compare import Contrast, Divergence, GradientErrors, comparison_html, comparison_text
-from dtypescope.render.words import place
 from dtypescope.result import Trace
 
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model(\.|$)|\.(base_layer|original_module|modules_to_save\.\w+)(?=\.|$)")

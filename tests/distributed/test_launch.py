@@ -12,18 +12,19 @@ from transformers import MistralConfig
 
 import dtypescope as ds
 from dtypescope.errors import LoadError, RecipeError
-from dtypescope.runner import ModelTooBig, launch
+from dtypescope.runner import ModelTooBig
+from dtypescope.runner.launch import launcher
 
 DDP = ds.Recipe(engine="ddp", hardware="cpu")
 
 
 def ranks_of(parent=None):
     children = psutil.Process(parent).children(recursive=True)
-    return [child for child in children if launch._is_alive(child) and "launch_rank" in " ".join(child.cmdline())]
+    return [child for child in children if launcher._is_alive(child) and "launch.rank" in " ".join(child.cmdline())]
 
 
 def alive(processes):
-    return list(filter(launch._is_alive, processes))
+    return list(filter(launcher._is_alive, processes))
 
 
 @pytest.mark.slow
@@ -95,15 +96,15 @@ def test_a_recipe_runs_over_nccl(engine):
 
 
 def test_the_time_limit_stops_a_launch(monkeypatch):
-    monkeypatch.setenv(launch.TIME_LIMIT, "0.2")
-    with pytest.raises(LoadError, match=f"stopped after 0.2 seconds.*{launch.TIME_LIMIT}"):
+    monkeypatch.setenv(launcher.TIME_LIMIT, "0.2")
+    with pytest.raises(LoadError, match=f"stopped after 0.2 seconds.*{launcher.TIME_LIMIT}"):
         ds.run(DDP)
     assert ranks_of() == []
 
 
 @pytest.mark.parametrize("typed", ["soon", "0", "nan"])
 def test_a_time_limit_must_be_a_positive_number(monkeypatch, typed):
-    monkeypatch.setenv(launch.TIME_LIMIT, typed)
+    monkeypatch.setenv(launcher.TIME_LIMIT, typed)
     with pytest.raises(RecipeError, match="number of seconds"):
         ds.run(DDP)
 
@@ -118,7 +119,7 @@ def test_a_time_limit_must_be_a_positive_number(monkeypatch, typed):
     ],
 )
 def test_what_cant_be_launched_is_refused_before_any_process_starts(monkeypatch, changes, words):
-    monkeypatch.delattr(launch, "_launcher")
+    monkeypatch.delattr(launcher, "_launcher")
     with pytest.raises(ds.DtypescopeError, match=words):
         ds.run(DDP, **changes)
 
@@ -143,6 +144,6 @@ def test_a_model_that_the_ranks_cant_hold_is_offered_as_a_miniature(tmp_path):
 
 def test_a_refusal_keeps_its_offer_between_processes(tmp_path):
     sent = ModelTooBig("It is huge.", DDP.replace(modules_to_save=["lm_head"]))
-    launch.write_refusal(tmp_path, sent)
-    received = launch._refusal(tmp_path / launch.REFUSAL, DDP)
+    launcher.write_refusal(tmp_path, sent)
+    received = launcher._refusal(tmp_path / launcher.REFUSAL, DDP)
     assert (type(received), str(received), received.offer) == (ModelTooBig, str(sent), sent.offer)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from dtypescope.data import Engine, Environment, Facts, Magnitudes, Memory
+from dtypescope.data import Engine, Environment, Facts, Magnitudes, Memory, words
 from dtypescope.recipe import CARDS, Origin, Provenance, Recipe
-from dtypescope.render import gradients, memory, ranges, ranks, stages, triage, words
+from dtypescope.render import gradients, memory, ranges, ranks, stages, triage
 from dtypescope.render.drawing import Dot, Text
 from dtypescope.render.flow.passes import choose_pass
 from dtypescope.render.gradient_map import map_drawing

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dtypescope.data.words import size
 from dtypescope.errors import DtypescopeError, LoadError
 from dtypescope.recipe import Recipe
-from dtypescope.render.words import size
 from dtypescope.result import Trace
 from dtypescope.runner import ModelTooBig, ModelUnreachable, Session, estimate
 

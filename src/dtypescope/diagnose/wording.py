@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from dtypescope.data import Operand, Param, Region
+from dtypescope.data import Operand, Param, Region, words
 from dtypescope.diagnose.evidence import Evidence
 
 _PEFT_NOISE = re.compile(r"^base_model\.model\.|\.(default|modules_to_save|base_layer)(?=\.|$)")
@@ -15,7 +15,7 @@ _PEFT_NOISE = re.compile(r"^base_model\.model\.|\.(default|modules_to_save|base_
 def count(number: int, noun: str, verb: str = "") -> str:
     """As in `count(2, "tensor", "is/are")`, "2 tensors are"."""
     forms = verb.split("/")
-    return f"{number:,} {noun}{'s' * (number != 1)} {forms[0] if number == 1 else forms[-1]}".rstrip()
+    return f"{words.counted(number, noun)} {forms[0] if number == 1 else forms[-1]}".rstrip()
 
 
 def short(name: str) -> str:
@@ -39,14 +39,8 @@ def names(params: Iterable[Param]) -> list[str]:
     return [param.name for param in params]
 
 
-def size(nbytes: float) -> str:
-    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{max(nbytes / 2**20, 0.1):.1f} MiB"
-
-
 def number(value: float | None) -> str:
-    if value is None or math.isnan(value):
-        return "unknown" if value is None else "NaN"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+    return "unknown" if value is None else words.number(value)
 
 
 def at(ev: Evidence, source: int | None) -> str:
@@ -113,7 +107,11 @@ UPCAST_TRAINABLE = "for p in model.parameters():\n    if p.requires_grad:\n     
 
 def upcast_cost(ev: Evidence, params: Iterable[Param]) -> str:
     """As in " (+2.0 MiB)". A miniature's sizes would mislead."""
-    return "" if ev.facts.environment.miniature else f" (+{size(sum(2 * param.numel for param in params))} of weights)"
+    return (
+        ""
+        if ev.facts.environment.miniature
+        else f" (+{words.size(sum(2 * param.numel for param in params))} of weights)"
+    )
 
 
 def bf16_changes(ev: Evidence) -> list[dict[str, object]]:

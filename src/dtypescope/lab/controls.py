@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import ipywidgets as w
 
+from dtypescope.data.words import size
 from dtypescope.errors import RecipeError
 from dtypescope.lab import kit
 from dtypescope.lab.kit import Widget
 from dtypescope.recipe import CARDS, CHOICES, CustomModel, Recipe
 from dtypescope.render.markup import el
-from dtypescope.render.words import size
 
 _SUGGESTIONS = (
     "tiny:mistral",

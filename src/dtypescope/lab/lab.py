@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipywidgets as w
 
 from dtypescope.data import Finding
+from dtypescope.data.words import clipped
 from dtypescope.errors import LoadError, RecipeError
 from dtypescope.incidents import PRESETS
 from dtypescope.lab import kernel, kit
@@ -18,7 +19,6 @@ from dtypescope.recipe import Recipe
 from dtypescope.render.markup import el
 from dtypescope.render.origin import change_words
 from dtypescope.render.views import context_html, summary_html
-from dtypescope.render.words import clipped
 from dtypescope.result import Trace
 
 _INVITATION = "Choose the settings, pick a preset or paste a config. Each run takes one real training step."

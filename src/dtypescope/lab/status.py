@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import ipywidgets as w
 
+from dtypescope.data.words import clipped
 from dtypescope.errors import ConfigError, DtypescopeError, LoadError
 from dtypescope.lab import kernel, kit
 from dtypescope.recipe import Recipe
 from dtypescope.render.markup import el
 from dtypescope.render.parts import card, flagged, with_code
-from dtypescope.render.words import clipped
 
 _TITLES = {ConfigError: "That can't be read", LoadError: "That can't run here", DtypescopeError: "Check the settings"}
 

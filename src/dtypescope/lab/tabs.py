@@ -9,6 +9,7 @@ import ipywidgets as w
 from markupsafe import Markup
 
 from dtypescope.comparison import Comparison, compare
+from dtypescope.data.words import size
 from dtypescope.errors import DtypescopeError
 from dtypescope.lab import kit
 from dtypescope.lab.bench import Bench
@@ -21,7 +22,6 @@ from dtypescope.render.compare import comparison_html
 from dtypescope.render.markup import el, join
 from dtypescope.render.parts import aside, block, card, guarded
 from dtypescope.render.views import VIEWS
-from dtypescope.render.words import size
 from dtypescope.result import Trace
 
 _TITLES = {name: view.title for name, view in VIEWS.items()} | {

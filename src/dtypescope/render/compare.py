@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from dtypescope.data import Facts, Finding, Memory
+from dtypescope.data.words import number, printable, share, size, spans
 from dtypescope.render.markup import Child, el
 from dtypescope.render.origin import obtained, subject, value_words
 from dtypescope.render.parts import aside, chips, flagged, heading, table, with_code
 from dtypescope.render.sweep import aligned
 from dtypescope.render.theme import SYMBOLS, inlined, themed
-from dtypescope.render.words import number, printable, share, size, spans
 
 LARGE_ERROR = 0.1  # rounding to half precision usually costs a few percent at most
 _MOST_ROWS = 40

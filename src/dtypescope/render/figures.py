@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch, Rectangle
 from matplotlib.path import Path
 
+from dtypescope.data.words import printable
 from dtypescope.render.drawing import INK, Box, Dot, Drawing, Line, Shape
 from dtypescope.render.svg import PAPER_INK
-from dtypescope.render.words import printable
 
 _PIXELS_PER_INCH = 96
 _POINTS = 72 / _PIXELS_PER_INCH

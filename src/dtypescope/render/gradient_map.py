@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dtypescope.data import Facts, GradState, Param
+from dtypescope.data.words import elided, short_name, spans, tail
 from dtypescope.render.drawing import Box, Dot, Drawing, Shape, Text
 from dtypescope.render.theme import GREY, TONES
-from dtypescope.render.words import elided, short_name, spans, tail
 
 # The worst first. Each has a form of its own, so that colour is never the only sign.
 STATE_WORDS: dict[GradState, str] = {

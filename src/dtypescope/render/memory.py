@@ -5,11 +5,11 @@ from __future__ import annotations
 from markupsafe import Markup
 
 from dtypescope.data import Facts, Memory
+from dtypescope.data.words import share, size
 from dtypescope.recipe import Card
 from dtypescope.render.drawing import INK, Box, Drawing, Line, Text
 from dtypescope.render.markup import el, join
 from dtypescope.render.theme import GREY, TONES, colour
-from dtypescope.render.words import share, size
 
 _WIDTH, _LEFT, _BARS, _ROW = 670, 96, 290, 24
 _METHODS = {"measured": "measured", "estimated": "estimated", "partial": "a lower bound"}

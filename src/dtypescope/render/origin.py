@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from dtypescope.data import Facts
+from dtypescope.data.words import clipped, counted, size
 from dtypescope.recipe import Recipe, differences
-from dtypescope.render.words import clipped, counted, size
 
 
 def subject(facts: Facts) -> str:

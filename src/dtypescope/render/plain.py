@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from dtypescope.data import Facts, Finding
+from dtypescope.data.words import printable, size
 from dtypescope.diagnose import reassurances
 from dtypescope.render import gradients, memory, ranks, stages
 from dtypescope.render.flow.layout import lay_out
@@ -19,7 +20,6 @@ from dtypescope.render.privacy import shareable
 from dtypescope.render.sweep import aligned
 from dtypescope.render.theme import SYMBOLS
 from dtypescope.render.verdict import all_clear, error_text, names_of
-from dtypescope.render.words import printable, size
 
 WIDTH = 100
 MOST_GRADIENT_ROWS = 12

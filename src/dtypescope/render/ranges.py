@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from dtypescope.data import Facts, Finding, Magnitudes, Op
 from dtypescope.data.dtypes import FP16, LIMITS, is_float
+from dtypescope.data.words import number, share, short_name, tail
 from dtypescope.render.drawing import INK, Box, Dot, Drawing, Line, Text
 from dtypescope.render.flow.describe import op_name
 from dtypescope.render.flow.passes import Pass, choose_pass
 from dtypescope.render.theme import GREY, TONES, colour
-from dtypescope.render.words import number, share, short_name, tail
 
 _WIDTH, _LEFT, _RIGHT, _PLOT = 670, 46, 504, 130
 _COLUMNS = 136  # points in one column are shown by their largest

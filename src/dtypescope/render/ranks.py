@@ -6,9 +6,9 @@ from markupsafe import Markup
 
 from dtypescope.data import Facts
 from dtypescope.data.ranks import TERMINATED, differences, every_rank, is_collateral, rank_of
+from dtypescope.data.words import clipped, counted, number, short_name, size, spans
 from dtypescope.render.markup import el, join
 from dtypescope.render.parts import aside, flagged, heading, table
-from dtypescope.render.words import clipped, counted, number, short_name, size, spans
 
 HEADERS = ("rank", "outcome", "loss", "with a gradient", "peak memory")
 MOST_DIFFERENCES = 12

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from dtypescope.data import Facts, Finding
+from dtypescope.data.words import printable
 from dtypescope.render.markup import Child, el
 from dtypescope.render.origin import subject, versions
 from dtypescope.render.parts import aside
 from dtypescope.render.privacy import shareable
 from dtypescope.render.theme import inlined, themed
 from dtypescope.render.views import VIEWS, context_html, summary_html
-from dtypescope.render.words import printable
 
 _PAGE = ":root{color-scheme:light dark}body{max-width:1080px;margin:20px auto;padding:0 16px}"
 

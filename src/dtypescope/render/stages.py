@@ -11,11 +11,11 @@ from markupsafe import Markup
 
 from dtypescope.data import Event, Facts, Finding
 from dtypescope.data.dtypes import is_float
+from dtypescope.data.words import counted, number, share
 from dtypescope.render.flow.passes import scaler_overflowed
 from dtypescope.render.markup import el, join
 from dtypescope.render.parts import chips, flagged
 from dtypescope.render.theme import SYMBOLS
-from dtypescope.render.words import counted, number, share
 
 NAMES = ("weights", "forward", "loss", "scale", "backward", "unscale", "clip", "update")
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 
 from markupsafe import Markup
 
+from dtypescope.data.words import printable
 from dtypescope.render.drawing import Box, Dot, Drawing, Line, Point, Shape, Text
 from dtypescope.render.markup import el
 from dtypescope.render.theme import MONO, SANS
-from dtypescope.render.words import printable
 
 PAPER_INK = "#24292f"
 

@@ -9,13 +9,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from markupsafe import Markup
 
 from dtypescope.data import Facts, Finding
+from dtypescope.data.words import counted, printable
 from dtypescope.recipe import Recipe
 from dtypescope.render.drawing import MONO_WIDTH, Box, Drawing
 from dtypescope.render.markup import el
 from dtypescope.render.origin import obtained, value_words
 from dtypescope.render.parts import aside, flagged, heading, table
 from dtypescope.render.theme import SYMBOLS, TONES, inlined, themed
-from dtypescope.render.words import counted, printable
 
 
 class Diagnosed(Protocol):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from dtypescope.data import Facts, Finding
+from dtypescope.data.words import counted, is_recipe_loop, number, short_name
 from dtypescope.diagnose import reassurances
 from dtypescope.render.markup import el, join
 from dtypescope.render.origin import caveats, obtained, subject
 from dtypescope.render.parts import aside, block, card, disclosure, flagged, with_code
-from dtypescope.render.words import counted, is_recipe_loop, number, short_name
 
 MOST_NAMES = 4
 LONGEST_ERROR = 1200

@@ -26,7 +26,7 @@ from dtypescope.runner.batch import seeded_batch
 from dtypescope.runner.blueprint import Blueprint, check_length, read_blueprint
 from dtypescope.runner.custom import build_custom, custom_batch, loss_of
 from dtypescope.runner.hollow import Hollow
-from dtypescope.runner.launch_memory import as_the_engine_casts, per_rank
+from dtypescope.runner.launch.memory import as_the_engine_casts, per_rank
 from dtypescope.runner.manners import undisturbed
 from dtypescope.runner.preparing import prepare
 from dtypescope.runner.refusals import explained, require_extras

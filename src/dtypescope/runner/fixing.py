@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtypescope.data import Memory
+from dtypescope.data.words import size
 from dtypescope.errors import DtypescopeError
 from dtypescope.recipe import Recipe, differences
 from dtypescope.render.origin import change_words
-from dtypescope.render.words import size
 from dtypescope.result import Trace
 from dtypescope.runner.candidates import faults_of, is_too_big, memory_of, neighbours, trains_less
 from dtypescope.runner.refusals import ModelTooBig, ModelUnreachable

@@ -8,9 +8,9 @@ from typing import Any
 import psutil
 import torch
 
+from dtypescope.data.words import size
 from dtypescope.errors import LoadError
 from dtypescope.recipe import Recipe
-from dtypescope.render.words import size
 from dtypescope.runner.refusals import ModelTooBig, is_stand_in
 
 _QUANTISED_BYTES = {"8bit": 1.0, "4bit": 0.57}

@@ -10,13 +10,14 @@ import torch
 
 from dtypescope import emulate
 from dtypescope.recipe import CustomModel, Recipe
-from dtypescope.runner import batch, building, launch_script, preparing, step
+from dtypescope.runner import batch, building, preparing, step
 from dtypescope.runner.adapters import add_lora
 from dtypescope.runner.bench import Bench
 from dtypescope.runner.blocks import repeated_blocks
 from dtypescope.runner.blueprint import TASKS, Blueprint
 from dtypescope.runner.code_text import Script, call, comment
 from dtypescope.runner.custom import build_custom, quantised_layers
+from dtypescope.runner.launch import script as engine_script
 from dtypescope.runner.manners import undisturbed
 from dtypescope.runner.refusals import explained, is_stand_in
 
@@ -35,7 +36,7 @@ def write_script(bench: Bench, recipe: Recipe) -> str:
     out = Script()
     _device(out, recipe)
     if recipe.engine != "off":
-        launch_script.join_ranks(out, recipe)
+        engine_script.join_ranks(out, recipe)
     with undisturbed(), explained(recipe):
         if isinstance(recipe.model, CustomModel):
             model = build_custom(recipe.replace(quantization="off"), torch.device("cpu"))
@@ -51,7 +52,7 @@ def write_script(bench: Bench, recipe: Recipe) -> str:
             _batch(out, recipe, plan, model.config, has_tokenizer=bench.tokenizer(recipe) is not None)
             forward = "model(**batch).loss"
         if recipe.engine != "off":
-            launch_script.wrap_model(out, recipe, model)
+            engine_script.wrap_model(out, recipe, model)
     _loop(out, recipe, forward)
     return str(out)
 
@@ -242,7 +243,7 @@ def _loop(out: Script, recipe: Recipe, forward: str) -> None:
         "scaler = torch.amp.GradScaler(device)" if scaled else None,
     )
     if recipe.engine.startswith("zero"):
-        launch_script.train_with_deepspeed(out, recipe, forward)
+        engine_script.train_with_deepspeed(out, recipe, forward)
         return
     body = [f"loss = {forward}"]
     if recipe.amp != "off":

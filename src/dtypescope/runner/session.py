@@ -18,7 +18,7 @@ from dtypescope.runner import building, fixing, sweeping
 from dtypescope.runner.bench import Bench
 from dtypescope.runner.custom import build_custom
 from dtypescope.runner.estimate import estimate
-from dtypescope.runner.launch import launch
+from dtypescope.runner.launch.launcher import launch
 from dtypescope.runner.manners import undisturbed
 from dtypescope.runner.preparing import saveable_modules
 from dtypescope.runner.refusals import causes, explained, is_out_of_memory

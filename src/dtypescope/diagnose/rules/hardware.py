@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dtypescope.data import words
 from dtypescope.diagnose import wording as say
 from dtypescope.diagnose.evidence import Evidence
 from dtypescope.diagnose.registry import CRASH, Claim, rule
@@ -88,7 +89,7 @@ def does_not_fit(ev: Evidence) -> Iterator[Claim]:
     memory = facts.full_size_memory if facts.environment.miniature else facts.memory
     crashed = error is not None and (
         error.type in ("OutOfMemoryError", "MemoryError")
-        or any(words in error.message for words in ("out of memory", "can't allocate memory"))
+        or any(phrase in error.message for phrase in ("out of memory", "can't allocate memory"))
     )
     too_big = card is not None and memory is not None and memory.peak_bytes > card.memory_bytes
     if not crashed and not too_big:
@@ -98,14 +99,13 @@ def does_not_fit(ev: Evidence) -> Iterator[Claim]:
     title = "The step ran out of memory"
     if card is not None and memory is not None and too_big:
         how = {"measured": "", "estimated": "an estimated ", "partial": "at least "}[memory.method]
-        title = (
-            f"The step needs {how}{say.size(memory.peak_bytes)}, and the {card.name} has {say.size(card.memory_bytes)}"
-        )
+        needed, offered = words.size(memory.peak_bytes), words.size(card.memory_bytes)
+        title = f"The step needs {how}{needed}, and the {card.name} has {offered}"
     yield Claim(
         "error",
         title,
         ("Until then it held: " if crashed else "It holds: ")
-        + ", ".join(f"{name} {say.size(size)}" for size, name in parts if size)
+        + ", ".join(f"{name} {words.size(size)}" for size, name in parts if size)
         + ".",
         f"{_SAVINGS[parts[0][1]][0]}.",
         where=[facts.module_of(error.call)] if error and crashed else [],

@@ -8,6 +8,7 @@ from itertools import groupby
 from markupsafe import Markup
 
 from dtypescope.data import Facts, Op
+from dtypescope.data.words import clipped, number, place
 from dtypescope.render import svg
 from dtypescope.render.flow import graph
 from dtypescope.render.flow.casts import chains, no_casts, tallies
@@ -16,7 +17,6 @@ from dtypescope.render.flow.model import Band, Cast, Flow, Row, Weight, Wire
 from dtypescope.render.markup import Child, el, join
 from dtypescope.render.parts import aside, chip, flagged
 from dtypescope.render.theme import CHECKPOINT, GREY, MONO, TONES, colour, family, stylesheet, tint
-from dtypescope.render.words import clipped, number, place
 
 MOST_OPS = 40  # listed in one row
 OP_BUDGET = 400  # listed in all, which bounds a report's size

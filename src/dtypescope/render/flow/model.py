@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dtypescope.render.words import spans
+from dtypescope.data.words import spans
 
 # "header" opens a module that holds other rows, "ops" is code between modules, and "repeat" stands for
 # modules that behaved just like ones drawn higher up.

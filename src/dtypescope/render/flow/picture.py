@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from dtypescope.data.words import clipped, tail
 from dtypescope.render.drawing import INK, Box, Drawing, Line, Shape, Text
 from dtypescope.render.flow import graph
 from dtypescope.render.flow.casts import chains, no_casts, tallies
 from dtypescope.render.flow.describe import common_start
 from dtypescope.render.flow.model import Band, Cast, Flow, Row, Wire
 from dtypescope.render.theme import CHECKPOINT, GREY, TONES, colour
-from dtypescope.render.words import clipped, tail
 
 _ROW, _EXTRA_LINE, _MARGIN = 24, 20, 8
 _NAME, _WEIGHTS, _CASTS, _GRADIENT = 46, 336, 446, 690  # columns, from the end of the forward lanes

@@ -8,11 +8,11 @@ from itertools import groupby
 
 from dtypescope.data import Facts
 from dtypescope.data.dtypes import is_float
+from dtypescope.data.words import short_name
 from dtypescope.render.flow.describe import Describer, common_start, failure_mark, summary, whereabouts
 from dtypescope.render.flow.folding import Folder
 from dtypescope.render.flow.model import Mark, Row
 from dtypescope.render.flow.passes import Pass
-from dtypescope.render.words import short_name
 
 _ADAPTER_PARTS = ("base_layer", "original_module")  # a peft wrapper reads best as the one layer that it replaces
 

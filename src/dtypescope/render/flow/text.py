@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from dtypescope.data.words import clipped, tail
 from dtypescope.render.flow.describe import common_start
 from dtypescope.render.flow.graph import WEIGHT_WORDS, arriving
 from dtypescope.render.flow.model import Flow, Row, Wire
 from dtypescope.render.theme import SYMBOLS
-from dtypescope.render.words import clipped, tail
 
 # Indexed by whether a line leaves the cell up (8), down (4), left (2) and right (1).
 _JOINTS = " ───│╭╮┬│╰╯┴│├┤┼"

@@ -138,7 +138,7 @@ def _launcher(folder: Path, count: int, device: str) -> Iterator[subprocess.Pope
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={count}"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'launcher'}"),
         *("--local-addr=127.0.0.1", f"--log-dir={folder / 'logs'}"),
-        *("--module", "dtypescope.runner.launch_rank", str(folder)),
+        *("--module", "dtypescope.runner.launch.rank", str(folder)),
     ]
     with (folder / LOG).open("wb") as log:
         # Nothing is written to stdin: a rank that reads its end knows that this process has died.

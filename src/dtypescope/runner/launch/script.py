@@ -8,7 +8,7 @@ from dtypescope.recipe import CustomModel, Recipe
 from dtypescope.runner.blocks import repeated_blocks
 from dtypescope.runner.building import torch_dtype
 from dtypescope.runner.code_text import Script, call, comment
-from dtypescope.runner.launch_deepspeed import deepspeed_config
+from dtypescope.runner.launch.zero import deepspeed_config
 from dtypescope.runner.step import MOST_SKIPS
 
 

@@ -1,4 +1,4 @@
-"""Numbers and names as every view spells them."""
+"""Numbers and names as every finding and view spells them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PureWindowsPath
 
-from dtypescope.data import Source
+from dtypescope.data.ops import Source
 
 
 def number(value: float) -> str:
@@ -68,7 +68,7 @@ def place(source: Source) -> str:
 
 def is_recipe_loop(file: str) -> bool:
     """Whether this file holds the training loop that runs recipes, which is no place for a reader to look."""
-    return PureWindowsPath(file).parts[-3:-1] == ("dtypescope", "runner")
+    return "dtypescope/runner/" in PureWindowsPath(file).as_posix()
 
 
 def spans(indices: Iterable[int]) -> str:

@@ -18,9 +18,9 @@ from dtypescope.data import Facts, files
 from dtypescope.data.ranks import launched_rank, rank_file
 from dtypescope.errors import DtypescopeError
 from dtypescope.recipe import Recipe
-from dtypescope.runner import launch
 from dtypescope.runner.bench import Bench
-from dtypescope.runner.launch_engines import engine_loop
+from dtypescope.runner.launch.engines import engine_loop
+from dtypescope.runner.launch.launcher import PROGRESS, RECIPE, write_refusal
 from dtypescope.runner.manners import undisturbed
 from dtypescope.runner.running import record_step
 from dtypescope.runner.step import Progress
@@ -35,7 +35,7 @@ def trace_rank(recipe: Recipe, progress: Progress) -> Facts:
 
 def main(folder: Path) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    recipe = Recipe(**json.loads((folder / launch.RECIPE).read_text(encoding="utf-8")))
+    recipe = Recipe(**json.loads((folder / RECIPE).read_text(encoding="utf-8")))
     rank, count = launched_rank()
     on_gpu = emulate.resolve(recipe.hardware).device.type == "cuda"
     if on_gpu:
@@ -44,13 +44,13 @@ def main(folder: Path) -> None:
 
     def progress(message: str) -> None:
         if rank == 0:
-            with (folder / launch.PROGRESS).open("a", encoding="utf-8") as lines:
+            with (folder / PROGRESS).open("a", encoding="utf-8") as lines:
                 lines.write(" ".join(message.split()) + "\n")
 
     try:
         facts = trace_rank(recipe, progress)
     except DtypescopeError as error:
-        launch.write_refusal(folder, error)
+        write_refusal(folder, error)
         return
     files.write_atomically(rank_file(folder, rank), files.dumps(facts))
     if facts.error is None:

@@ -14,7 +14,7 @@ from dtypescope.recipe import Recipe
 from dtypescope.runner.bench import Setup
 from dtypescope.runner.blocks import repeated_blocks
 from dtypescope.runner.building import torch_dtype
-from dtypescope.runner.launch_deepspeed import deepspeed_loop
+from dtypescope.runner.launch.zero import deepspeed_loop
 from dtypescope.runner.refusals import is_out_of_memory
 from dtypescope.runner.running import Loop, one_process
 

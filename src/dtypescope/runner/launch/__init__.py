@@ -1,0 +1,1 @@
+"""Recipes under a distributed engine: starting the ranks, and what each one runs."""
