@@ -222,8 +222,10 @@ def second_adapter_is_inactive():
 def pretrained_head_stays_frozen():
     """A classifier's head came from the checkpoint, so LoRA may leave it frozen."""
     head = "ForImageClassification"
-    model = kit.reloaded(kit.transformer("vit", head, num_labels=4), head)
-    model = kit.lora(model, "projection")
+    saved = kit.transformer("vit", head, num_labels=4)
+    if kit.transformers.__version__.startswith("4."):  # it doesn't mark what it loads, so only trained values tell
+        saved.classifier.weight.data *= 3
+    model = kit.lora(kit.reloaded(saved, head), "projection")
     return train(model, kit.lm_loss(model, {"pixel_values": kit.images(), "labels": torch.arange(4)}))
 
 
