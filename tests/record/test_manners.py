@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtypescope as ds
 from dtypescope.diagnose import RULES
-from dtypescope.record import calls, dispatch, gradients, loop, readings, recorder, regions, sources, tape, updates
+from dtypescope.record import (
+    calls,
+    dispatch,
+    gradients,
+    loop,
+    private,
+    readings,
+    recorder,
+    regions,
+    sources,
+    tape,
+    updates,
+)
 from tests.record.helpers import alarms, footprint, mlp, run_both_ways, step
 
 
@@ -49,6 +62,18 @@ def test_an_exception_at_any_stage_propagates_and_leaves_nothing(stage, error):
         raise error
     assert caught.value is error
     assert trace.error.type == type(error).__name__
+    assert footprint(model) == before
+
+
+@pytest.mark.parametrize(("owner", "name"), [(loop.LoopObservers, "install"), (private, "remove_hook")])
+def test_an_interrupt_while_attaching_or_detaching_leaves_nothing(monkeypatch, owner, name):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: signal.raise_signal(signal.SIGINT) or real(*args))
+    model, run = training()
+    before, handler = footprint(model), signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), ds.trace(model):
+        run()
+    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert footprint(model) == before
 
 

@@ -20,6 +20,7 @@ from dtypescope.record.catalogue import unwrap
 from dtypescope.record.dispatch import OpRecorder
 from dtypescope.record.engines import EngineObserver, without_gathers
 from dtypescope.record.gradients import Gradients
+from dtypescope.record.interrupts import interrupts_deferred
 from dtypescope.record.loop import LoopObservers
 from dtypescope.record.patches import Patches
 from dtypescope.record.readings import DTYPE_NAMES
@@ -87,25 +88,29 @@ class _Session:
         self.early_facts: Facts | None = None
 
     def attach(self) -> None:
-        patches = Patches(self.tape.watching, self.tape.fault)
-        self.cleanup.callback(self.gradients.release)
-        self.cleanup.callback(patches.undo)
         try:
-            self.engines.install(patches)
-            if not self.engines.waiting:
-                self.tape.catalogue.refresh()
-            self.regions.install(patches)
-            self.calls.install(patches)
-            self.loop.install(patches, self.cleanup)
-            if "torch._dynamo" in sys.modules:
-                self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
-            self.ops.enter()
+            with interrupts_deferred():
+                self._install()
         except Exception as fault:
             self.tape.fault(fault)
             self._detach()
         except BaseException:
-            self.cleanup.close()
+            self._detach()
             raise
+
+    def _install(self) -> None:
+        patches = Patches(self.tape.watching, self.tape.fault)
+        self.cleanup.callback(self.gradients.release)
+        self.cleanup.callback(patches.undo)
+        self.engines.install(patches)
+        if not self.engines.waiting:
+            self.tape.catalogue.refresh()
+        self.regions.install(patches)
+        self.calls.install(patches)
+        self.loop.install(patches, self.cleanup)
+        if "torch._dynamo" in sys.modules:
+            self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        self.ops.enter()
 
     def finish(self, error: BaseException | None) -> Facts:
         try:
@@ -113,7 +118,6 @@ class _Session:
                 described = None if error is None else self._describe(error)
             finally:
                 self._detach()
-                self.ops.leave()
             return self.completed(self.early_facts or self._summarise(), described)
         finally:
             self._drop_references()
@@ -197,9 +201,7 @@ class _Session:
         return enough or kinds["skip"] >= MAX_SKIPS or kinds["backward"] >= MAX_PASSES * self.updates
 
     def _detach_early(self) -> None:
-        self._detach()
-        if self.ops.can_leave():
-            self.ops.leave()
+        self._detach(keep_mode=not self.ops.can_leave())
         self.early_facts = replace(self._summarise(), detached=True)
         count = sum(event.kind == "update" for event in self.early_facts.events)
         self.tape.note(f"Tracing detached after {count} optimizer step{'s' * (count != 1)}; the rest wasn't traced.")
@@ -207,9 +209,12 @@ class _Session:
         if self.on_detach is not None:
             self.on_detach()
 
-    def _detach(self) -> None:
-        self.tape.active = self.tape.recording = False
-        self.cleanup.close()
+    def _detach(self, *, keep_mode: bool = False) -> None:
+        with interrupts_deferred():
+            self.tape.active = self.tape.recording = False
+            if not keep_mode:
+                self.ops.leave()
+            self.cleanup.close()
 
     def _drop_references(self) -> None:
         """The parts refer to each other, and a kept traceback may refer to them; the model mustn't wait on either."""
