@@ -45,6 +45,8 @@ class Trace(Facts):
         __tracebackhide__ = True
         severities = ("error", "warning") if strict else ("error",)
         faults = [finding for finding in self.findings if finding.severity in severities]
+        if strict and not self.ops and not self.events:
+            raise CheckError("Nothing ran inside the trace, so there is nothing to check.")
         if faults:
             raise CheckError("\n\n".join(f"{f.rule}: {f.title}\n{f.message}\nFix: {f.fix}" for f in faults))
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 RULES = {
     "fp16-params-with-grad-scaler",
     "clip-before-unscale",
+    "gradients-never-unscaled",
     "fp16-gradient-underflow",
     "fp16-activation-overflow",
     "fp16-adam-underflow",
@@ -46,6 +47,7 @@ RULES = {
     "quantised-without-adapter",
     "param-not-in-optimizer",
     "optimizer-holds-stale-params",
+    "backward-never-called",
     "gradients-never-cleared",
     "gradients-cleared-before-step",
     "autocast-stale-weight-cache",

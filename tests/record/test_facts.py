@@ -162,6 +162,10 @@ def test_check_raises_on_errors_and_when_strict_on_warnings():
     warned.check()
     with pytest.raises(AssertionError, match="unused-parameter"):
         warned.check(strict=True)
+    with ds.trace(model) as empty:
+        pass
+    with pytest.raises(AssertionError, match="Nothing ran"):
+        empty.check(strict=True)
     with pytest.raises(RuntimeError), ds.trace(model) as crashed:
         step(model, x=torch.ones(4, 8).double())
     with pytest.raises(AssertionError, match="input-dtype-mismatch"):

@@ -105,6 +105,11 @@ class Recipe:
     trust_remote_code: bool = False
     provenance: Provenance | None = field(default=None, compare=False)
 
+    def __new__(cls, *_: object, **settings: object) -> Recipe:
+        for name in settings.keys() - {"provenance"}:  # Python's own error wouldn't suggest the right name
+            _require_choice("setting", name, SETTINGS)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         tidy: dict[str, object] = {"model": _model(self.model), "hardware": hardware_name(self.hardware)}
         for name, choices in CHOICES.items():
@@ -128,8 +133,6 @@ class Recipe:
 
     def replace(self, **changes: Any) -> Recipe:
         """A copy with these settings changed."""
-        for name in changes.keys() - {"provenance"}:
-            _require_choice("setting", name, SETTINGS)
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:

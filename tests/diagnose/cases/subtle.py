@@ -53,6 +53,86 @@ def scores_overflow_beside_an_infinite_mask(fixed):
     return train(model, kit.regression(model, 1, 4, 8), amp=BF16 if fixed else FP16)
 
 
+def stepping_past_the_scaler(model, loss, optimizer, scale, finish):
+    scaler = kit.grad_scaler(scale)
+
+    def step(_):
+        optimizer.zero_grad()
+        with kit.autocast(FP16):
+            value = loss()
+        scaler.scale(value).backward()
+        finish(scaler)
+        return value.item()
+
+    return model, kit.repeat(step, 2)
+
+
+@fault("gradients-never-unscaled")
+def sgd_steps_past_the_scaler(fixed):
+    """Every update is a thousand times too large. Dividing by hand is as good as the scaler."""
+    model, loss = kit.cnn()
+    optimizer = kit.sgd(model, 1e-3)
+
+    def finish(scaler):
+        for weight in model.parameters() if fixed else ():
+            weight.grad /= scaler.get_scale()
+        optimizer.step()
+
+    return stepping_past_the_scaler(model, loss, optimizer, 1024.0, finish)
+
+
+@fault("gradients-never-unscaled")
+def overflow_reaches_a_fused_adam(fixed):
+    """The scaler would have skipped this step. For a fused optimizer it never calls unscale_."""
+    model, loss = kit.vae()
+    optimizer = kit.adam(model, fused=True)
+
+    def finish(scaler):
+        return (scaler.step(optimizer), scaler.update()) if fixed else optimizer.step()
+
+    return stepping_past_the_scaler(model, loss, optimizer, 2.0**24, finish)
+
+
+@fault("backward-never-called")
+def backward_without_parentheses(fixed):
+    """The method is named, not called."""
+    model, loss = kit.rnn()
+    optimizer = kit.adam(model)
+
+    def step(_):
+        optimizer.zero_grad()
+        value = loss()
+        value.backward() if fixed else value.backward
+        optimizer.step()
+        return value.item()
+
+    return model, kit.repeat(step)
+
+
+@fault("backward-never-called")
+def manual_optimization_without_backward(fixed):
+    """Lightning no longer calls backward once optimization is manual."""
+    model, loss = kit.diffusion()
+
+    def training_step(module):
+        module.optimizers().zero_grad()
+        value = loss()
+        if fixed:
+            module.manual_backward(value)
+        module.optimizers().step()
+        return value
+
+    return kit.train_with_lightning(model, training_step, lambda: kit.sgd(model, 0.01), automatic=False)
+
+
+@fault("unused-parameter", culprit="hidden")
+def a_copy_trains_instead(fixed):
+    """The traced model is the one from before a deepcopy."""
+    model = kit.mlp()
+    trained = model if fixed else copy.deepcopy(model)
+    return model, train(trained, kit.regression(trained))[1]
+
+
 @healthy
 def gradient_assigned_from_a_trained_copy():
     """Reptile: no backward pass reaches the model itself."""

@@ -210,6 +210,20 @@ def module_forward_bypassed(ev: Evidence) -> Iterator[Claim]:
     )
 
 
+def _another_model_trains(ev: Evidence) -> Iterator[Claim]:
+    """As when `ds.trace` is given the model from before a copy or a reload."""
+    own = [param for param in ev.params if param.registered]
+    others = [param for param in ev.params if not param.registered and param.arrivals]
+    if own and others and not ev.facts.truncated and not any(p.name in ev.uses_of or p.updates for p in own):
+        yield Claim(
+            "warning",
+            "The traced model took no part in this step",
+            f"None of its weights was used. Training reached {say.holders(others)} instead, outside it.",
+            "Give `ds.trace` the model that is being trained, or `None` to take the first one that trains.",
+            where=say.names(own),
+        )
+
+
 def _moved_by_other_means(ev: Evidence, param: Param) -> bool:
     """By a moving average, or by a gradient that the code assigns, as in first-order meta-learning."""
     return param.name in ev.written_by_hand or (bool(param.updates) and param.updates[-1].active > 0)
@@ -231,7 +245,10 @@ def unused_parameter(ev: Evidence) -> Iterator[Claim]:
     crashed = strict_ddp and ev.error is not None and "reduction" in ev.error.message
     broken = broken_by(ev, "dead-end", "unused", *(("idle",) if strict_ddp else ()))
     broken = [(param, cause) for param, cause in broken if not _moved_by_other_means(ev, param)]
-    if not broken or not any(event.kind == "backward" for _, event in ev.passes):
+    if not any(event.kind == "backward" for _, event in ev.passes):
+        return
+    if not broken:
+        yield from _another_model_trains(ev)
         return
     params = [param for param, _ in broken]
     ran = [param for param, cause in broken if cause.kind == "dead-end"]

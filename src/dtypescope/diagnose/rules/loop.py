@@ -99,6 +99,29 @@ def param_not_in_optimizer(ev: Evidence) -> Iterator[Claim]:
         )
 
 
+@rule(
+    "backward-never-called",
+    FAMILY,
+    rank=49,
+    title="The optimizer steps, but backward never runs",
+    remedy="Call `loss.backward()` before `optimizer.step()`.",
+)
+def backward_never_called(ev: Evidence) -> Iterator[Claim]:
+    """An optimizer skips every weight that has no gradient, without a word. Writing `loss.backward` with no
+    parentheses does this too."""
+    steps = [event for _, event in ev.events("update") if event.finished]
+    waiting = [param for param in ev.params if ev.meant_to_train(param) and param.name in ev.uses_of]
+    moved = any(param.updates for param in ev.params) or ev.written_by_hand or ev.facts.truncated or ev.facts.engine
+    if steps and waiting and not ev.passes and not moved and not any(op.phase == "update" for op in ev.ops):
+        yield Claim(
+            "error",
+            f"{say.count(len(steps), 'optimizer step')} changed nothing, because backward never ran",
+            f"The step{say.at(ev, steps[0].source)} found no gradient on any weight.",
+            "Call `loss.backward()` before `optimizer.step()`.",
+            source=steps[0].source,
+        )
+
+
 def _steps_by_optimizer(ev: Evidence) -> dict[int | None, list[int]]:
     steps: dict[int | None, list[int]] = {}
     for index, event in ev.events("update", "skip"):

@@ -9,7 +9,8 @@ from dtypescope.data import Event, Op, Operand, Param
 from dtypescope.data.dtypes import FP16, is_float
 from dtypescope.diagnose import wording as say
 from dtypescope.diagnose.evidence import Evidence, is_adapter, writes_in_place
-from dtypescope.diagnose.registry import CRASH, ZEROS, Claim, rule
+from dtypescope.diagnose.nonfinite import outbreak
+from dtypescope.diagnose.registry import CRASH, NONFINITE, ZEROS, Claim, rule
 from dtypescope.diagnose.zeros import incoming, is_zero, maker_of, never_moves, upstream_params
 
 FAMILY = "Scaling"
@@ -172,6 +173,44 @@ def clip_before_unscale(ev: Evidence) -> Iterator[Claim]:
             op=op,
         )
         return
+
+
+def _applied_while_scaled(ev: Evidence, backward: Event, update: Event) -> bool:
+    """Neither the scaler nor the user's own arithmetic touched the gradients between these two."""
+    between = ev.ops[backward.end_op : update.first_op]
+    by_hand = (
+        op.phase == "forward" and any(_is_gradient(ev, x) for x in op.inputs) and op.shape != () for op in between
+    )
+    return (backward.scale or 1) > 1 and not any(op.phase == "unscale" for op in between) and not any(by_hand)
+
+
+@rule(
+    "gradients-never-unscaled",
+    FAMILY,
+    rank=53,
+    title="The optimizer steps on gradients that are still scaled",
+    remedy="Call `scaler.step(optimizer)` and `scaler.update()` in place of `optimizer.step()`.",
+)
+def gradients_never_unscaled(ev: Evidence) -> Iterator[Claim]:
+    """`scaler.step` divides the loss scale out, and skips an update whose gradients overflowed. A plain
+    `optimizer.step()` after `scaler.scale(loss).backward()` does neither."""
+    if ev.facts.truncated or (ev.facts.engine is not None and ev.facts.engine.name != "ddp"):
+        return  # an engine unscales by itself
+    for index, update in ev.events("update"):
+        backward = next((event for earlier, event in reversed(ev.passes) if earlier < index), None)
+        if backward is not None and _applied_while_scaled(ev, backward, update):
+            found = ev.analysis(outbreak)
+            yield Claim(
+                "error",
+                f"The optimizer gets gradients that are {say.number(backward.scale)} times too large",
+                f"The loss was scaled, but the step{say.at(ev, update.source)} doesn't go through the scaler, so "
+                f"nothing divides the scale out or skips an overflow.{say.nan_in_log(ev)}",
+                "Step through the scaler, in place of `optimizer.step()`.",
+                source=update.source,
+                code="scaler.step(optimizer)\nscaler.update()",
+                explains=[NONFINITE] if found is not None and found.stage == "update" else [],
+            )
+            return
 
 
 def flushes(ev: Evidence) -> list[tuple[int, float]]:
