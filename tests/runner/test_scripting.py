@@ -118,3 +118,14 @@ def test_writing_a_script_draws_no_random_numbers():
     before = torch.get_rng_state()
     runner.script(ds.Recipe(REGRESSOR, lora=True))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("model", "bits"), [("bert", "4bit"), ("roberta", "8bit"), ("distilbert", "4bit")])
+def test_a_quantised_classifier_trains_its_head(model, bits):
+    recipe = ds.Recipe(f"tiny:{model}", lora=True, quantization=bits, seq_len=8)
+    check(recipe)
+    params = ds.run(recipe).params.values()
+    head = {(param.quantization, param.grad) for param in params if "classifier.modules_to_save" in param.name}
+    assert head == {(None, "ok")}
+    assert any(param.quantization for param in params)
+    assert ds.estimate(recipe).gradients

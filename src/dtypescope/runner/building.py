@@ -34,10 +34,15 @@ def load_dtype(plan: Blueprint, recipe: Recipe) -> torch.dtype:
 
 def quantization_settings(plan: Blueprint, recipe: Recipe) -> dict[str, Any]:
     """The arguments of `BitsAndBytesConfig`. 4-bit layers compute in AMP's dtype, or else in the load dtype."""
+    if recipe.quantization == "off":
+        return {}
+    settings: dict[str, Any] = {f"load_in_{recipe.quantization}": True}
     if recipe.quantization == "4bit":
         compute = load_dtype(plan, recipe) if recipe.amp == "off" else torch_dtype(recipe.amp)
-        return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": compute}
-    return {"load_in_8bit": True} if recipe.quantization == "8bit" else {}
+        settings |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": compute}
+    if plan.task == "classification" and (heads := _heads(skeleton(plan, recipe))):
+        settings["llm_int8_skip_modules"] = heads  # they are trained; despite its name, this holds for 4 bits too
+    return settings
 
 
 def stand_in_config(plan: Blueprint) -> Any:
@@ -48,9 +53,10 @@ def stand_in_config(plan: Blueprint) -> Any:
 def load(plan: Blueprint, recipe: Recipe, device: torch.device) -> Any:
     """The seed decides a miniature's weights and any new head."""
     small = stand_in_config(plan) if is_stand_in(recipe) else None
+    settings = quantization_settings(plan, recipe)
     seed_everything(recipe.seed, device)
     options: dict[str, Any] = {"dtype": load_dtype(plan, recipe)}
-    if settings := quantization_settings(plan, recipe):
+    if settings:
         options |= {"quantization_config": transformers.BitsAndBytesConfig(**settings), "device_map": {"": device}}
     if small is not None:
         # Drawn in fp32 and then loaded like a checkpoint: `.to(dtype)` would also round buffers and fp32 modules.
@@ -93,6 +99,13 @@ def twin(model: Any) -> Any:
         memo[id(parameter)] = shared = torch.nn.Parameter(parameter.data, parameter.requires_grad)
         shared.__dict__.update(parameter.__dict__)
     return copy.deepcopy(model, memo)
+
+
+def _heads(model: Any) -> list[str]:
+    """The modules with weights that a task adds to the model's body."""
+    body = model.base_model
+    parts = () if body is model else model.named_children()
+    return [name for name, part in parts if part is not body and list(part.parameters())]
 
 
 def _from_config(plan: Blueprint, recipe: Recipe, config: Any, dtype: torch.dtype) -> Any:
