@@ -15,6 +15,7 @@ from dtypescope.data.words import number, printable, share, size, spans
 from dtypescope.render.markup import Child, el
 from dtypescope.render.origin import obtained, subject, value_words
 from dtypescope.render.parts import aside, chips, flagged, heading, table, with_code
+from dtypescope.render.privacy import scrubber_of
 from dtypescope.render.sweep import aligned
 from dtypescope.render.theme import SYMBOLS, inlined, themed
 
@@ -90,16 +91,18 @@ class _Section(NamedTuple):
 
 
 def comparison_html(contrast: Contrast) -> Markup:
-    """Keeps its colours in an untrusted notebook."""
+    """Safe to share, and keeps its colours in an untrusted notebook."""
+    scrub = scrubber_of([contrast.a.recipe, contrast.b.recipe])
 
     def entry(value: _Entry) -> Child:
         if isinstance(value, str):
-            return value
+            return scrub(value)
         return flagged(*value) if isinstance(value, _Flag) else chips(value.names)
 
     def panel(section: _Section) -> Markup:
         found = table(section.headers, ([*map(entry, row)] for row in section.rows)) if section.rows else None
-        return el("div.panel", heading(section.title), found, (aside(with_code(line)) for line in section.remarks))
+        remarks = (aside(with_code(scrub(line))) for line in section.remarks)
+        return el("div.panel", heading(section.title), found, remarks)
 
     return themed(inlined(el("div", map(panel, _sections(contrast)))))
 

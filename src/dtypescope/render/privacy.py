@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from dtypescope.data import Facts, Finding
+from dtypescope.recipe import Recipe
 
 _HOMES = r"(?<![\w.-])(?:/(?:home|Users)/[^/\s'\"]+|/root\b)|\b[A-Za-z]:[\\/]+Users[\\/]+[^\\/'\"\n]+"
 _TOKENS = re.compile(
@@ -32,9 +33,14 @@ def scrubber(texts: Sequence[str] = ()) -> Callable[[str], str]:
     return scrub
 
 
+def scrubber_of(recipes: Iterable[Recipe | None]) -> Callable[[str], str]:
+    """The scrubber for a report on several runs."""
+    return scrubber([text for recipe in recipes if recipe for text in recipe.text])
+
+
 def shareable(facts: Facts, findings: Sequence[Finding]) -> tuple[Facts, tuple[Finding, ...]]:
     """Copies in which every free-form string is scrubbed."""
-    scrub = scrubber(facts.recipe.text if facts.recipe else ())
+    scrub = scrubber_of([facts.recipe])
 
     def scrubbed(one: Facts) -> Facts:
         return replace(

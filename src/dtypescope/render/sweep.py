@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from markupsafe import Markup
@@ -15,6 +15,7 @@ from dtypescope.render.drawing import MONO_WIDTH, Box, Drawing
 from dtypescope.render.markup import el
 from dtypescope.render.origin import obtained, value_words
 from dtypescope.render.parts import aside, flagged, heading, table
+from dtypescope.render.privacy import scrubber_of
 from dtypescope.render.theme import SYMBOLS, TONES, inlined, themed
 
 
@@ -54,7 +55,7 @@ def outcome(cell: Cell[Any]) -> Outcome:
         return Outcome("plain", "not run", cell.problem or "")
     for finding in cell.trace.findings:
         if finding.severity != "info":
-            return Outcome(finding.severity, finding.rule, finding.title)
+            return Outcome(finding.severity, finding.rule, scrubber_of([cell.trace.recipe])(finding.title))
     return Outcome("ok", "healthy", "")
 
 
@@ -63,7 +64,8 @@ def setting_words(settings: Mapping[str, Any]) -> str:
 
 
 def sweep_html(grid: Grid[Any]) -> Markup:
-    """Keeps its colours in an untrusted notebook."""
+    """Safe to share, and keeps its colours in an untrusted notebook."""
+    grid = _shareable(grid)
     headers, rows = _matrix(grid)
     body = (
         [*(el("span.mono", label) for label in labels), *(el("span", flagged(*o[:2]), title=o.detail) for o in found)]
@@ -81,6 +83,7 @@ def sweep_text(grid: Grid[Any]) -> str:
 
 
 def sweep_drawing(grid: Grid[Any]) -> Drawing:
+    grid = _shareable(grid)
     headers, rows = _matrix(grid)
     texts = [headers, *([*labels, *map(_marked, found)] for labels, found in rows)]
     widths = [max(map(len, column)) * 11 * MONO_WIDTH + 20 for column in zip(*texts, strict=True)]
@@ -104,6 +107,21 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """The lines of a plain-text table."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def _shareable(grid: Grid[Any]) -> Grid[Any]:
+    """A copy for drawing, in which the models' names and the problems are scrubbed."""
+    scrub = scrubber_of([grid.recipe, *(grid.recipe.replace(text=text) for text in grid.axes.get("text", ()))])
+
+    def setting(name: str, value: Any) -> Any:
+        return scrub(str(value)) if name == "model" else value
+
+    def scrubbed(cell: Cell[Any]) -> Cell[Any]:
+        settings = {name: setting(name, value) for name, value in cell.settings.items()}
+        return replace(cell, settings=settings, problem=cell.problem and scrub(cell.problem))
+
+    axes = {name: tuple(setting(name, value) for value in values) for name, values in grid.axes.items()}
+    return Grid(grid.recipe.replace(model=setting("model", grid.recipe.model)), axes, tuple(map(scrubbed, grid.cells)))
 
 
 def _matrix(grid: Grid[Any]) -> tuple[list[str], list[tuple[list[str], list[Outcome]]]]:
