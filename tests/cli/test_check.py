@@ -148,3 +148,26 @@ def test_a_7b_model_on_a_t4_gets_a_fix_that_fits_and_uses_no_bf16(cli):
     assert best["changes"] == {"quantization": "4bit", "upcast_trainable": True}
     assert best["peak_bytes"] < 14.6 * 2**30
     assert "+adapter: qlora" in best["diff"]
+
+
+@pytest.mark.parametrize("model", ["base_model: /no/such/run3\n", ""])
+def test_a_stand_in_isnt_asked_for_another_architectures_modules(cli, model):
+    config = f"{model}adapter: lora\nsequence_len: 8\nlora_target_modules: [query_key_value]\n"
+    outcome = cli("check", write("a.yml", config + "lora_modules_to_save: [embed_in]\n"), "--json", "--no-fix")
+    recipe = outcome.json["recipe"]
+    assert (outcome.json["ran"], recipe["lora_targets"], recipe["modules_to_save"]) == (True, [], ["embed_tokens"])
+    assert "tiny:mistral has no query_key_value" in " ".join(outcome.json["stand_ins"])
+    assert "needs no download" not in outcome.err
+
+
+@pytest.mark.parametrize("mistake", [("--hardware", "T5"), ("--frobnicate",)])
+def test_bad_arguments_are_a_problem_in_json(cli, mistake):
+    outcome = cli("check", "a.yml", "--json", *mistake)
+    assert (outcome.code, outcome.json["healthy"]) == (2, None)
+    assert mistake[-1] in outcome.json["problem"]
+
+
+def test_a_script_is_pointed_to_run(cli):
+    outcome = cli("check", write("train.py", "import torch\nfor x in range(3):\n    print(x)\n"))
+    assert outcome.code == 2
+    assert "dtypescope run train.py" in outcome.err

@@ -16,7 +16,13 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    args = parse(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        args = parse(argv)
+    except DtypescopeError as error:
+        with Console(as_json="--json" in argv) as console:
+            console.refuse(str(error))
+        return UNUSABLE
     with Console(as_json=getattr(args, "json", False)) as console:
         try:
             return int(importlib.import_module(f"{__name__}.{args.command}").main(args, console))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from dtypescope.errors import RecipeError
+from dtypescope.errors import DtypescopeError, RecipeError
 from dtypescope.recipe import CARDS, hardware_name
 from dtypescope.version import __version__
 
@@ -18,6 +20,13 @@ exit codes:
   1  a fault was found (see --fail-on)
   2  the input can't be used, so nothing was judged"""
 _CARDS = ", ".join(CARDS)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Raises rather than exits, so that bad arguments are reported like any other unusable input."""
+        self.print_usage(sys.stderr)
+        raise DtypescopeError(message)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -33,7 +42,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="dtypescope",
         description="See what one training step really does to dtypes and gradients, and why it goes wrong.",
         epilog="`dtypescope COMMAND --help` gives a command's options and examples.",

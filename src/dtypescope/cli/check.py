@@ -22,6 +22,8 @@ from dtypescope.result import Trace
 
 def main(args: argparse.Namespace, console: Console) -> int:
     recipe, logs = read_inputs(args.configs)
+    for script in (name for name in args.configs if name.endswith(".py")):
+        console.progress(f"Only the settings in {script} are read. To trace its own code: dtypescope run {script}")
     console.report("", {"healthy": None, "ran": False, "error": None, "findings": [], "fixes": []})
     _report_logs(logs, console)
     if recipe is None:

@@ -38,6 +38,10 @@ def read_inputs(names: list[str]) -> tuple[Recipe | None, dict[str, LogReading]]
             sources.add_text(text, label, path.parent)
             has_config = True
         except ConfigError as error:
+            if path.suffix == ".py":
+                raise ConfigError(
+                    f"No settings can be read from {label}. To trace it: dtypescope run {name}"
+                ) from error
             if label not in logs:
                 raise
             if "```" in text or "~~~" in text:  # a report whose config is broken, rather than a plain log

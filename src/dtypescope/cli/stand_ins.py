@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dtypescope.data.words import size
 from dtypescope.errors import DtypescopeError, LoadError
 from dtypescope.recipe import Recipe
+from dtypescope.recipe.configs.merging import NO_MODEL
 from dtypescope.result import Trace
 from dtypescope.runner import ModelTooBig, ModelUnreachable, Session, estimate
+from dtypescope.runner.stand_ins import moved_to, renamings
 
 LARGE_STEP = 4 * 2**30  # bytes; a fix search takes the step many times
 
@@ -18,6 +20,9 @@ def run_nearest(
 ) -> tuple[Trace, list[str]]:
     asked = recipe
     said: list[str] = []
+    if _names_no_model(recipe):
+        recipe = moved_to(str(recipe.model), recipe)
+        said += renamings(asked, recipe)
     if may_shrink and (peak := _peak(recipe)) > LARGE_STEP:
         recipe = recipe.replace(miniature=True)
         said.append(f"The real step needs about {size(peak)}, so a miniature stands in. --no-miniature runs it whole.")
@@ -30,8 +35,9 @@ def run_nearest(
                 raise
             why = "is too big for this machine" if isinstance(refusal, ModelTooBig) else "can't be reached"
             like = "of its architecture" if refusal.offer.model == recipe.model else f"({refusal.offer.model})"
-            progress(str(refusal))
+            progress(refusal.cause)
             said.append(f"{recipe.model} {why}, so a built-in miniature {like} stands in.")
+            said += renamings(recipe, refusal.offer)
             recipe = refusal.offer
         except LoadError as refusal:
             if recipe.engine == "off":
@@ -50,6 +56,11 @@ def run_nearest(
         trace = Trace.of(trace, full_size_memory=estimate(asked.replace(miniature=True)))
         said.append(f"The memory is estimated for {asked.ranks} ranks under {asked.engine}, but a fix's for what ran.")
     return trace, said
+
+
+def _names_no_model(recipe: Recipe) -> bool:
+    origins = recipe.provenance.origins if recipe.provenance else ()
+    return any(origin.setting == "model" and origin.reason == NO_MODEL for origin in origins)
 
 
 def _peak(recipe: Recipe) -> int:

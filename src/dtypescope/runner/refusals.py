@@ -10,7 +10,7 @@ import torch
 
 from dtypescope.errors import DtypescopeError, LoadError
 from dtypescope.recipe import Recipe
-from dtypescope.runner.stand_ins import guess_tiny, known_architecture
+from dtypescope.runner.stand_ins import guess_tiny, known_architecture, moved_to, renamings
 
 TORCHAO_CLASH = (
     "peft refuses to run beside the old torchao that is installed here (Colab ships one). "
@@ -22,7 +22,7 @@ class ModelTooBig(LoadError):  # noqa: N818 (reads as a sentence after `except`)
     """The step needs more memory than this machine has. `offer` is the same recipe as a miniature."""
 
     def __init__(self, cause: str, recipe: Recipe) -> None:
-        self.offer = recipe.replace(miniature=True)
+        self.cause, self.offer = cause, recipe.replace(miniature=True)
         super().__init__(
             f"{cause} Set miniature=True to run the same architecture, shrunk, with its full-size memory estimated."
         )
@@ -32,13 +32,13 @@ class ModelUnreachable(LoadError):  # noqa: N818
     """The model's files can't be had. `stand_in` is a "tiny:..." model like it, and `offer` a recipe that runs."""
 
     def __init__(self, cause: str, recipe: Recipe, *, has_config: bool = False) -> None:
-        self.stand_in = guess_tiny(str(recipe.model))
+        self.cause, self.stand_in = cause, guess_tiny(str(recipe.model))
         if has_config or known_architecture(str(recipe.model)):
             self.offer = recipe.replace(miniature=True)
             remedy = "Set miniature=True to run its architecture, shrunk, with no download."
         else:
-            self.offer = recipe.replace(model=self.stand_in, miniature=False)
-            remedy = f"The stand-in {self.stand_in} needs no download."
+            self.offer = moved_to(self.stand_in, recipe)
+            remedy = " ".join([f"The stand-in {self.stand_in} needs no download.", *renamings(recipe, self.offer)])
         super().__init__(f"{cause} {remedy}")
 
 

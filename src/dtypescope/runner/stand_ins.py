@@ -5,7 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import torch
 import transformers
+
+from dtypescope.errors import RecipeError
+from dtypescope.recipe import Recipe
+from dtypescope.runner.miniature import build, tiny_config
 
 _MISTRAL = {"model_type": "mistral", "dtype": "bfloat16", "max_position_embeddings": 32768}
 _QWEN = {"model_type": "qwen2", "dtype": "bfloat16", "num_hidden_layers": 28}
@@ -53,6 +58,8 @@ _FAMILIES = {
     "distilgpt2": "gpt2",
     "gemma3": "gemma3_text",
 }
+_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings", "shared")
+_OUTPUTS = ("lm_head", "embed_out", "output_layer")
 
 
 def known_architecture(name: str) -> dict[str, Any] | None:
@@ -73,6 +80,46 @@ def guess_tiny(name: str) -> str:
     families = {re.sub(r"[_-]", "", kind): kind for kind in types} | _FAMILIES
     best = max(sorted(spellings & families.keys()), key=len, default="mistral")
     return f"tiny:{families[best]}"
+
+
+def moved_to(stand_in: str, recipe: Recipe) -> Recipe:
+    """The recipe on a "tiny:..." model. Embeddings and heads take its names, and other modules that it lacks go."""
+    moved = recipe.replace(model=stand_in, miniature=False)
+    if not recipe.lora or not (recipe.lora_targets or recipe.modules_to_save):
+        return moved
+    try:
+        config = tiny_config(stand_in.removeprefix("tiny:"))
+    except RecipeError:  # running it gives the reason
+        return moved
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        model = build(config)
+    names = {module: f".{name}" for name, module in model.named_modules()}
+    roles = dict.fromkeys(_EMBEDDINGS, model.get_input_embeddings())
+    roles |= dict.fromkeys(_OUTPUTS, model.get_output_embeddings())
+
+    def counterpart(name: str) -> str:
+        if name == "all-linear" or any(own.endswith(f".{name}") for own in names.values()):
+            return name
+        return names.get(roles.get(name.rpartition(".")[2]), "").rpartition(".")[2]
+
+    def translated(wanted: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, map(counterpart, wanted))))
+
+    return moved.replace(
+        lora_targets=translated(recipe.lora_targets), modules_to_save=translated(recipe.modules_to_save)
+    )
+
+
+def renamings(recipe: Recipe, moved: Recipe) -> list[str]:
+    """A sentence for each list of module names that `moved_to` changed."""
+    said = []
+    for setting, empty in (("lora_targets", "its default"), ("modules_to_save", "empty")):
+        before, after = getattr(recipe, setting), getattr(moved, setting)
+        if lacking := [name for name in before if name not in after]:
+            said.append(
+                f"{moved.model} has no {', '.join(lacking)}, so {setting} is {', '.join(after) or empty} there."
+            )
+    return said
 
 
 def _own(name: str) -> str:

@@ -11,8 +11,9 @@ from dtypescope.recipe.configs.frameworks import DEEPSPEED, FRAMEWORKS
 from dtypescope.recipe.configs.reading import TYPED, Claim, Reading
 from dtypescope.recipe.recipe import SETTINGS, Origin, Provenance, Recipe
 
+NO_MODEL = "no config names a model, so a built-in miniature stands in"
 _UNSAID = {
-    "model": "no config names a model, so a built-in miniature stands in",
+    "model": NO_MODEL,
     "load_dtype": "no config says, so dtypescope's default",
 }
 

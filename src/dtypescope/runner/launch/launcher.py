@@ -39,6 +39,7 @@ RECIPE, PROGRESS, REFUSAL, LOG = "recipe.json", "progress.txt", "refusal.json", 
 _DEFAULT_SECONDS = 600
 _GRACE_SECONDS = 60  # for the other ranks, once one has its result; NCCL would wait for a crashed peer for minutes
 _BYTES_PER_RANK = 2**29  # the libraries alone
+_DETAILS = ("cause", "stand_in")  # of a refusal that comes with an offer
 _REFUSALS = {kind.__name__: kind for kind in (RecipeError, LoadError, ModelTooBig, ModelUnreachable)}
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "PET_", "TORCHELASTIC_")
 
@@ -66,7 +67,7 @@ def launch(bench: Bench, recipe: Recipe, hardware: emulate.Hardware, progress: P
 def write_refusal(folder: Path, error: DtypescopeError) -> None:
     """A rank's way of handing bad input back to the process that launched it."""
     offer = getattr(error, "offer", None)
-    about = {"offer": offer and _as_json(offer), "stand_in": getattr(error, "stand_in", None)}
+    about = {"offer": offer and _as_json(offer), **{name: getattr(error, name, None) for name in _DETAILS}}
     files.write_atomically(folder / REFUSAL, json.dumps({"type": type(error).__name__, "message": str(error), **about}))
 
 
@@ -75,7 +76,7 @@ def _refusal(path: Path, recipe: Recipe) -> Exception:
     kind = _REFUSALS.get(told["type"], LoadError)
     error = kind.__new__(kind, told["message"])  # the message is complete, and __init__ would add to it
     if told["offer"]:
-        vars(error).update(offer=recipe.replace(**json.loads(told["offer"])), stand_in=told["stand_in"])
+        vars(error).update(offer=recipe.replace(**json.loads(told["offer"])), **{name: told[name] for name in _DETAILS})
     return error
 
 
