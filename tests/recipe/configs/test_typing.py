@@ -177,3 +177,40 @@ def test_fuzz_shuffled_lines(texts):
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=2, max_size=6))
 def test_fuzz_values_of_any_type(keys):
     reads_or_refuses(json.dumps(keys))
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("TrainingArguments(fp16=True)", ("fp16", "off", ds.Recipe().seq_len, 5e-5)),
+        ("SFTConfig('out')", ("bf16", "non-reentrant", 1024, 2e-5)),
+        ("trl.DPOConfig(fp16=True, max_length=32)", ("fp16", "non-reentrant", 32, 1e-6)),
+        ("SFTConfig(bf16=False, gradient_checkpointing=False)", ("off", "off", 1024, 2e-5)),
+    ],
+)
+def test_a_pasted_call_has_its_own_class_defaults(call, expected):
+    recipe = ds.read_config(call)
+    assert (recipe.amp, recipe.checkpointing, recipe.seq_len, recipe.lr) == expected
+
+
+def test_trls_defaults_are_switched_off_by_name():
+    recipe = ds.read_config("SFTConfig('out')")
+    assert framework_diff(recipe, recipe.replace(amp="off")).splitlines()[1:] == ["+bf16=False"]
+
+
+@pytest.mark.parametrize("given", ["'my/model'", "name", "pretrained_model_name_or_path=name"])
+def test_a_pasted_script_names_its_model(given):
+    recipe = ds.read_config(
+        "name = 'my/model'\nAutoTokenizer.from_pretrained('my/words')\n"
+        f"AutoModelForCausalLM.from_pretrained({given}, dtype=torch.float16)"
+    )
+    assert (recipe.model, recipe.load_dtype) == ("my/model", "fp16")
+
+
+def test_computed_values_are_listed_and_the_rest_is_read():
+    recipe = ds.read_config(
+        "TrainingArguments(bf16=torch.cuda.is_bf16_supported(), learning_rate=args.lr, seed=3, output_dir=out)\n"
+        "LoraConfig(r=4, target_modules=TARGETS)"
+    )
+    assert (recipe.amp, recipe.seed, recipe.lora_rank, recipe.lora_targets) == ("off", 3, 4, ())
+    assert [entry.split()[0] for entry in recipe.provenance.unmodelled] == ["bf16", "learning_rate", "target_modules"]

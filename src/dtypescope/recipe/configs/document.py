@@ -22,6 +22,8 @@ _LONGEST_KEYWORD = 200  # a section's name is repeated in each of its keys
 Syntax = Literal["yaml", "json", "python", "flags"]
 Value = str | tuple[str, ...] | None  # None is an empty key
 SECTION = "{...}"  # the value of a key that holds other keys
+COMPUTED = "<computed>"  # the value of an argument that only running the script would tell
+TRL_CLASS = "trl_class"  # a made-up key: the class of TRL's that was called, whose defaults differ
 
 
 def place(file: str, line: int | None) -> str:

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dtypescope.errors import ConfigError
-from dtypescope.recipe.configs.document import SECTION, Document, Value, keyword
+from dtypescope.recipe.configs.document import COMPUTED, SECTION, Document, Value, keyword
 from dtypescope.recipe.configs.text import visible
 from dtypescope.recipe.recipe import Origin, Recipe
 
 _TRUE = ("true", "yes", "on", "y", "1")
 _FALSE = ("false", "no", "off", "n", "0")
-_UNSET = ("", "none", "null", "~")
+_UNSET = ("", "none", "null", "~", COMPUTED)
 _AFFECTS_PRECISION = re.compile(
     r"fp(8|16|32)|bf16|tf32|float(8|16|32)|dtype|data_type|precision|quant|bnb_|gptq|awq|qat|upcast|autocast|^amp\."
     r"|flash_att|attn_impl|liger|unsloth|cut_cross|_kernel|compile$|offload|checkpointing|galore|badam|apollo|dora"
@@ -64,7 +64,7 @@ class Reading:
     deepspeed_key: str | None = None  # the key that holds or names a DeepSpeed config
 
     def value(self, key: str) -> Value:
-        """The value as typed, or None if the key is absent or empty."""
+        """The value as typed, or None if the key is absent, empty or computed."""
         self.used.add(key)
         value = self.document.entries[key].value if key in self.document.entries else None
         return None if not value or (isinstance(value, str) and keyword(value) in _UNSET) else value
@@ -161,10 +161,15 @@ class Reading:
             for key, entry in entries.items()
             if key not in used and entry.value != SECTION and _AFFECTS_PRECISION.search(key) and not _SECRET.search(key)
         ]
+        computed = [
+            f"{key[:80]} ({self.place(key)}); it is computed by code, which is never run"
+            for key, entry in entries.items()
+            if entry.value == COMPUTED and (key in used or key in keys)
+        ]
         apex_default = "fp16_opt_level: O1"  # in every TrainingArguments of transformers 4
         keys = [key for key in keys if self.is_on(key) and self.quote(key) not in (f"{key}: auto", apex_default)]
         self.used = used
-        return [f"{self.quote(key)} ({self.place(key)})" for key in keys]
+        return [f"{self.quote(key)} ({self.place(key)})" for key in keys] + computed
 
     def misspellings(self) -> list[str]:
         """Notes on keys that are nearly one that the reader looked for in vain."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
 from dtypescope.errors import ConfigError
+from dtypescope.recipe.configs.arguments import CALL
 from dtypescope.recipe.configs.diffs import remember
 from dtypescope.recipe.configs.document import SECTION, Document
 from dtypescope.recipe.configs.frameworks import AXOLOTL, DEEPSPEED, FRAMEWORKS, LLAMAFACTORY, TRAINER, detect, guess
@@ -17,7 +18,7 @@ from dtypescope.recipe.configs.parse import TRACEBACK, parse
 from dtypescope.recipe.configs.text import read_file, split_blocks
 from dtypescope.recipe.recipe import Recipe
 
-_PASTED = re.compile(r"\n|^\{|^\w+: |(^| )--\w")
+_PASTED = re.compile(rf"\n|^\{{|^\w+: |(^| )--\w|{CALL.pattern}")
 _CONFIG_LANGUAGES = (None, "yaml", "yml", "json", "jsonc", "json5")
 
 

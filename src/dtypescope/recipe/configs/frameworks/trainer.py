@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from dtypescope.recipe.configs.document import Value
+from dtypescope.recipe.configs.document import TRL_CLASS, Value
 from dtypescope.recipe.configs.frameworks.names import read_model, read_targets
 from dtypescope.recipe.configs.reading import Edits, Framework, Reading, spell, switch, write_plain
 from dtypescope.recipe.recipe import Recipe
@@ -34,6 +34,15 @@ _OPTIMIZERS = {name: ours for ours, name in OPTIMIZER_NAMES.items()} | {
 }
 _DTYPES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32", "float": "fp32"}
 _DTYPES |= {name: name for name in ("fp16", "bf16", "fp32", "auto")}
+# Each class's learning rate and max_length, in TRL 1.20.
+_TRL_DEFAULTS = {
+    "SFTConfig": (2e-5, 1024),
+    "DPOConfig": (1e-6, 1024),
+    "KTOConfig": (1e-6, 1024),
+    "RewardConfig": (1e-4, 1024),
+    "GRPOConfig": (1e-6, None),
+    "RLOOConfig": (1e-6, None),
+}
 _ONLY_IN_VERSION_4 = ("half_precision_backend", "fp16_opt_level", "evaluation_strategy", "no_cuda")
 
 
@@ -98,10 +107,11 @@ def write_checkpointing(wanted: Recipe, key: str = "gradient_checkpointing") -> 
 
 def _read(config: Reading) -> None:
     read_model(config, "model_name_or_path")
+    trl = _read_trl_defaults(config)
     read_amp(config)
     read_loop(config)
     read_optimizer(config, "optim")
-    _read_checkpointing(config)
+    _read_checkpointing(config, trl)
     key = config.first("max_length", "max_seq_length", "model_max_length", "block_size")
     config.set("seq_len", config.whole(key, least=2), key)
     key = config.first("dtype", "torch_dtype", "model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
@@ -118,12 +128,28 @@ def _read(config: Reading) -> None:
         read_targets(config, "lora_target_modules")
 
 
-def _read_checkpointing(config: Reading) -> None:
+def _read_trl_defaults(config: Reading) -> str | None:
+    """Claims them ahead of the Trainer's. Returns their reason, if one of TRL's classes was called."""
+    name = config.text(TRL_CLASS)
+    if name not in _TRL_DEFAULTS:
+        return None
+    why, (lr, length) = f"the default of TRL's {name}", _TRL_DEFAULTS[name]
+    config.default("lr", lr, why)
+    if length:
+        config.default("seq_len", length, why)
+    if config.flag("bf16") is None and not config.flag("fp16"):
+        config.default("amp", "bf16", why)
+    return why
+
+
+def _read_checkpointing(config: Reading, on_by_default: str | None) -> None:
     keys = ("activation_checkpointing", "gradient_checkpointing")
     chosen = [key for key in keys if config.flag(key)]
     mode_key = config.first(*(f"{key}_kwargs.use_reentrant" for key in keys))
     reentrant = config.flag(mode_key)
-    if not chosen:
+    if on_by_default and all(config.flag(key) is None for key in keys):
+        config.default("checkpointing", "reentrant" if reentrant else "non-reentrant", on_by_default)
+    elif not chosen:
         config.default("checkpointing", "off", "the Trainer's default")
     elif reentrant is not None:
         config.set("checkpointing", "reentrant" if reentrant else "non-reentrant", mode_key)
@@ -138,7 +164,8 @@ def _write(setting: str, wanted: Recipe, present: Mapping[str, Value]) -> Edits:
         return [key for key in keys if present.get(key) is not None]
 
     if setting == "amp":
-        return write_amp(wanted, present)
+        # TRL turns bf16 on unless it is told not to.
+        return write_amp(wanted, present) | ({"bf16": "false"} if typed(TRL_CLASS) and wanted.amp == "off" else {})
     if setting == "checkpointing":
         keys = typed("activation_checkpointing", "gradient_checkpointing") or ["gradient_checkpointing"]
         return {name: value for key in keys for name, value in write_checkpointing(wanted, key).items()}
@@ -151,7 +178,7 @@ def _write(setting: str, wanted: Recipe, present: Mapping[str, Value]) -> Edits:
         return dict.fromkeys(keys, name)
     if setting == "seq_len":
         keys = typed("max_length", "max_seq_length", "model_max_length", "block_size")
-        return dict.fromkeys(keys, str(wanted.seq_len))
+        return dict.fromkeys(keys or ["max_length"] * len(typed(TRL_CLASS)), str(wanted.seq_len))
     if setting == "quantization" and typed("use_peft", "load_in_4bit", "load_in_8bit"):
         return switch(present, load_in_4bit=wanted.quantization == "4bit", load_in_8bit=wanted.quantization == "8bit")
     lora_keys = {"lora": "use_peft", "modules_to_save": "lora_modules_to_save", "lora_rank": "lora_r"}
@@ -163,7 +190,7 @@ TRAINER = Framework(
     frozenset(
         {"activation_checkpointing", "bf16_full_eval", "fp16_full_eval", "half_precision_backend", "fp16_opt_level"}
         | {"accelerator_config", "label_smoothing_factor", "use_peft", "dataset_name", "torch_dtype", "dtype"}
-        | {"max_seq_length", "model_init_kwargs", "dataset_mixer", "dataset_text_field"}
+        | {"max_seq_length", "model_init_kwargs", "dataset_mixer", "dataset_text_field", TRL_CLASS}
     ),
     _read,
     _write,
