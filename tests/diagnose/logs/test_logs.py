@@ -193,3 +193,16 @@ def test_fuzz(log):
     for candidate in reading:
         assert 1 <= candidate.line <= log.count("\n") + 1
         assert 0 < len(candidate.evidence) <= 240
+
+
+@pytest.mark.parametrize("row", ["{}\t{}", "   {}    {}", "| {} | {} |", "{0}\t{1}\t{1}"])
+def test_the_trainers_notebook_table_is_read_like_its_log(row):
+    losses = ["2.310000", "0.000000", "0.000000"]
+    table = [row.format("Step", "Training Loss"), *(row.format(*pair) for pair in enumerate(losses, 1))]
+    assert rules("\n".join(table)) == rules(logged(losses)) != []
+
+
+@pytest.mark.parametrize("name", ["crash.log", "my runs/slurm-1.out", "logs/latest"])
+def test_a_missing_file_isnt_taken_for_a_logs_text(name):
+    with pytest.raises(ds.DtypescopeError, match="No such file"):
+        ds.read_log(name)

@@ -25,6 +25,7 @@ MAX_LOG_BYTES = 200_000_000
 _NEXT_IN_LINE = 0.8  # of the score of the rule before it in a symptom's list
 _CLUE = 2.5  # how many times likelier a rule is when the log also holds its clue
 _ERROR_LINE = re.compile(r"[\w.]{0,80}(?:Error|Exception): ")
+_PATH = re.compile(r"(?!.*: ).*\.(?:log|txt|out|err)|[\w.~:-]*(?:[/\\][\w.-]{2,})+", re.IGNORECASE)
 _SCRIPT = """\
 import torch
 from torch import nn
@@ -73,8 +74,8 @@ class LogReading:
 
 def read_log(log: str | os.PathLike[str]) -> LogReading:
     """The rules that could explain a traceback or a training log, given as text or as a file."""
-    if isinstance(log, os.PathLike) or (isinstance(log, str) and os.path.isfile(log[:4096])):  # noqa: PTH113 - any text
-        log = read_file(Path(log), MAX_LOG_BYTES)
+    if isinstance(log, os.PathLike) or (isinstance(log, str) and _is_path(log)):
+        log = read_file(Path(os.path.expanduser(log)), MAX_LOG_BYTES)  # noqa: PTH111 - Path's raises for ~nobody
     if not isinstance(log, str):
         raise ConfigError(f"read_log needs a log's text or its path, not a {type(log).__name__}.")
     transcript = Transcript(log)
@@ -85,6 +86,11 @@ def read_log(log: str | os.PathLike[str]) -> LogReading:
         notes.append("No rule is known to cause " + (f"“{errors[0].text}”." if errors else "anything in this log."))
     notes.append("To know the cause, trace the run: `dtypescope run train.py`, or `with ds.trace(model):`.")
     return LogReading(candidates, tuple(notes))
+
+
+def _is_path(text: str) -> bool:
+    """Whether the text names a file, even one that is missing."""
+    return len(text) < 4096 and bool(_PATH.fullmatch(text) or os.path.isfile(text))  # noqa: PTH113 - any text
 
 
 @functools.cache

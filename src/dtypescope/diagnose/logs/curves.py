@@ -7,11 +7,14 @@ import re
 
 from dtypescope.diagnose.logs.transcript import Line, Transcript, quote
 
+_VALUE = r"(-?(?:nan|inf|\d+\.?\d*(?:e[+-]?\d+)?))(?![\w/%])"
 _LOGGED = re.compile(
-    r"""(?<![\w/])(?:train(?:ing)?[_/])?(loss|grad_norm)['"]?(?: ?[:=] ?| )['"]?(?:tensor\()?"""
-    r"(-?(?:nan|inf|\d+\.?\d*(?:e[+-]?\d+)?))(?![\w/%])",
+    r"""(?<![\w/])(?:train(?:ing)?[_/])?(loss|grad_norm)['"]?(?: ?[:=] ?| )['"]?(?:tensor\()?""" + _VALUE,
     re.IGNORECASE,
 )
+# The table that the Trainer draws in a notebook.
+_TABLE_HEAD = re.compile(r"\b(?:Step|Epoch)[ |]+Training Loss\b", re.IGNORECASE)
+_TABLE_ROW = re.compile(rf"\d[\d,]*[ |]+{_VALUE}(?: |\||$)", re.IGNORECASE)
 _FLAT = 5  # equal losses in a row; a progress bar repeats one within a line, and those count once
 _CALIBRATION = 4  # a scaler's first steps log a norm of inf or NaN, and that is healthy
 
@@ -21,7 +24,11 @@ def curves(transcript: Transcript) -> dict[str, Line]:
     found: dict[str, Line] = {}
     for lines in transcript.processes:
         series: dict[str, list[tuple[float, Line]]] = {"loss": [], "grad_norm": []}
+        in_table = False
         for line in lines:
+            in_table = in_table or bool(_TABLE_HEAD.search(line.text))
+            if in_table and (row := _TABLE_ROW.match(line.text)):
+                series["loss"].append((float(row[1]), line))
             for name, value in {name.lower(): value for name, value in _LOGGED.findall(line.text)}.items():
                 series[name].append((float(value), line))
         found = _loss_shapes(series["loss"]) | _norm_shapes(series["grad_norm"]) | found

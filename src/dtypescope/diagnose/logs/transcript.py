@@ -23,6 +23,7 @@ _PREFIX = re.compile(
 _BOX = "".join(map(chr, range(0x2500, 0x2580))) + "|"
 # Rich and IPython show the lines around the failing one, which may hold the text of an error that wasn't raised.
 _NEARBY_SOURCE = re.compile(r"\s*[│|] +\d+ |\s{2,}\d+ {2,}\S")
+_FIGURES = re.compile(r"(?:[\s|\d.,]|nan|inf)+", re.IGNORECASE)  # a table's row, which is laid out like those
 
 
 class Line(NamedTuple):
@@ -79,6 +80,6 @@ def _unwrap(raw: str) -> tuple[str, str]:
     while prefix := _PREFIX.match(text, start):
         process, start = process + (prefix["process"] or ""), prefix.end()
     text = text[start:]
-    if _NEARBY_SOURCE.match(text):
+    if _NEARBY_SOURCE.match(text) and not _FIGURES.fullmatch(text):
         return process, ""
     return process, " ".join(text.strip(_BOX + " \t").split())
