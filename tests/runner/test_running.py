@@ -196,3 +196,15 @@ def test_every_offered_module_can_be_saved(model):
     trace = ds.run(model, lora=True, modules_to_save=choices, seq_len=8)
     assert trace.error is None
     assert all(any(f"{choice}.modules_to_save" in name for name in trainable(trace)) for choice in choices)
+
+
+def test_a_nan_in_forward_that_doesnt_recur_isnt_credited_to_the_loss_scale():
+    factors = iter([math.nan])
+
+    def loss(model, batch):
+        return model(batch).float().mean() * next(factors, 1e-3)
+
+    trace = ds.run(ds.CustomModel(lambda dtype: nn.Linear(2, 1), torch.ones(1, 2), loss), amp="fp16")
+    (note,) = (note for note in trace.notes if "skipped" in note)
+    assert "in 1 the loss itself wasn't finite" in note
+    assert "lowered" not in note

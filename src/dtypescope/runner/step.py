@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dtypescope.data.words import counted
 from dtypescope.recipe import Recipe
 from dtypescope.runner.building import torch_dtype
 from dtypescope.runner.custom import loss_of
@@ -51,7 +52,7 @@ def train(
 ) -> str | None:
     """Make `recipe.steps` real updates. Returns a note if the scaler skipped any."""
     scaler = torch.amp.GradScaler(device.type) if recipe.amp == "fp16" else None
-    updates = skips = skips_in_a_row = 0
+    updates = skips = skips_in_a_row = bad_losses = 0
     while updates < recipe.steps:
         retry = f" (loss scale lowered to {scaler.get_scale():g})" if scaler and skips_in_a_row else ""
         progress(f"Running step {updates + 1} of {recipe.steps}{retry}")
@@ -60,15 +61,22 @@ def train(
             updates, skips_in_a_row = updates + 1, 0
             continue
         skips, skips_in_a_row = skips + 1, skips_in_a_row + 1
+        is_finite = math.isfinite(loss.item())
+        bad_losses += not is_finite
         stopped = f"Stopped after {updates} of {recipe.steps} updates: GradScaler skipped {skips_in_a_row} in a row"
-        if skips_in_a_row >= MOST_HOPELESS_SKIPS and not math.isfinite(loss.item()):
+        if skips_in_a_row >= MOST_HOPELESS_SKIPS and not is_finite:
             return f"{stopped}, and the loss itself isn't finite, which no loss scale can cure."
         if skips_in_a_row == MOST_SKIPS:
             return f"{stopped}, and the gradients weren't finite at any loss scale."
     if scaler is None or not skips:
         return None
+    if bad_losses:
+        return (
+            f"GradScaler skipped {counted(skips, 'update')}, and in {bad_losses} the loss itself wasn't finite, which "
+            "no loss scale can cure. A later try passed only because forward differed, as it does under dropout."
+        )
     return (
-        f"GradScaler skipped {skips} update{'s' * (skips > 1)} while it lowered the loss scale to "
+        f"GradScaler skipped {counted(skips, 'update')} while it lowered the loss scale to "
         f"{scaler.get_scale():g}, so the batch was run again until the updates were real."
     )
 
