@@ -186,3 +186,10 @@ def test_what_is_shared_holds_no_home_token_or_training_text(write):
 def test_scrubbing_leaves_ordinary_names_alone():
     plain = "model.root.layers hf_device_map /usr/lib/home/x task-specific_parameters_for_all"
     assert scrubber(["a"])(plain) == plain
+
+
+def test_a_recipes_report_explains_weight_decay_and_doesnt_point_into_dtypescope():
+    assert "starts at zero; it was changed by weight decay" in " ".join(str(ds.run(lora=True, seq_len=8)).split())
+    failed = ds.run(load_dtype="fp16", amp="fp16", seq_len=8)
+    assert "runner/" in failed.findings[0].source
+    assert "runner/" not in str(failed) + failed.to_markdown()

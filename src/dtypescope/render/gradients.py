@@ -76,6 +76,9 @@ def _shared(facts: Facts, param: Param, why: str, blamed: bool) -> Entry:
     states = tuple(sorted({dtype for key, dtype in param.state_dtypes.items() if key != "step"}))
     engine = ", ".join(f"{role} {dtype}" for role, dtype in param.engine_dtypes.items())
     dtype = param.quantization or param.dtype
+    if param.grad == "zero" and param.changed:
+        had_gradient = any(arrival.peak for arrival in param.arrivals)
+        why += f"; it was changed by {'momentum or ' * had_gradient}weight decay"
     return Entry("", param.grad, dtype, param.grad_dtype, "", "", optimizer, states, engine, why, blamed)
 
 

@@ -19,7 +19,7 @@ from dtypescope.render.parts import view_failure
 from dtypescope.render.privacy import shareable
 from dtypescope.render.sweep import aligned
 from dtypescope.render.theme import SYMBOLS
-from dtypescope.render.verdict import all_clear, error_text, names_of
+from dtypescope.render.verdict import all_clear, error_text, lines_of, names_of
 
 WIDTH = 100
 MOST_GRADIENT_ROWS = 12
@@ -55,7 +55,7 @@ def markdown(facts: Facts, findings: Sequence[Finding]) -> str:
     for finding in findings[:MOST_SHARED_FINDINGS]:
         parts.append(f"**{SYMBOLS[finding.severity]} {_literal(finding.title)}** ({_code(finding.rule)})")
         if finding.severity != "info":
-            where = ", ".join(map(_code, [*names_of(finding), *filter(None, [finding.source])]))
+            where = ", ".join(map(_code, [*names_of(finding), *lines_of(finding)]))
             facets = [
                 _literal(finding.message),
                 where and f"Where: {where}",
@@ -134,7 +134,7 @@ def finding_lines(finding: Finding) -> list[str]:
     lines = [f"{SYMBOLS[finding.severity]} {finding.severity}: {finding.title} [{finding.rule}]"]
     lines += wrapped(finding.message)
     lines += wrapped(f"Where: {', '.join(names_of(finding))}") if finding.where else []
-    lines += [f"  At: {finding.source}"] if finding.source else []
+    lines += (f"  At: {line}" for line in lines_of(finding))
     lines += (line for title in finding.consequences for line in wrapped(f"As a result: {title}"))
     lines += wrapped(f"Fix: {finding.fix}") if finding.fix else []
     return lines + [f"      {line}".rstrip() for line in (finding.code or "").splitlines()]

@@ -73,6 +73,11 @@ def verdict_html(facts: Facts, findings: Sequence[Finding]) -> Markup:
     return join(cards)
 
 
+def lines_of(finding: Finding) -> list[str]:
+    """The finding's line of source, if it has one that is worth a reader's look."""
+    return [finding.source] if finding.source and not is_recipe_loop(finding.source) else []
+
+
 def _closed(finding: Finding) -> Markup:
     title = [flagged(finding.severity), " ", with_code(finding.title), " ", el("span.more.muted")]
     summary = el("summary", el("span.corner", finding.rule), title)
@@ -91,8 +96,7 @@ def _alarm(finding: Finding, raised: Markup | None) -> Markup:
 
 
 def _explained(finding: Finding) -> Markup:
-    source = [finding.source] if finding.source and not is_recipe_loop(finding.source) else []
-    where = [*names_of(finding), *source]
+    where = [*names_of(finding), *lines_of(finding)]
     consequences = [el("div.para", "– ", with_code(title)) for title in finding.consequences]
     return join(
         [
