@@ -14,6 +14,7 @@ from dtypescope.render.flow.layout import MOST_ROWS, lay_out
 from dtypescope.render.flow.model import Cast, Mark, Weight
 from dtypescope.render.flow.picture import flow_drawing
 from dtypescope.render.flow.text import flow_lines
+from tests.frameworks.trainers import make_trainer
 from tests.render import steps
 
 
@@ -262,3 +263,12 @@ def test_any_wiring_is_drawn_exactly(reads):
     fed = {param.module for param in trace.params.values() if param.grad != "missing"}
     assert {row.label for row in flow.rows if row.kind == "module" and row.gradient} == fed
     assert len(flow_lines(flow)) > len(reads)
+
+
+def test_the_batch_row_shows_the_tokens_under_the_trainer(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=1)
+    with ds.trace(trainer.model) as trace:
+        trainer.train()
+    batch = row(rows_of(trace), "batch")
+    assert batch.dtype == "int64"
+    assert batch.detail.startswith("[2×")

@@ -87,9 +87,12 @@ class Grouping:
     def _sort_ops(self) -> list[Row]:
         """Gives each op to its row's call, and returns the row of the batch."""
         tops = (self.facts.calls[index] for index in self._children[None])
-        batch = {
-            x.op for call in tops for x in call.inputs if x.op is not None and self.facts.ops[x.op].name == "input"
-        }
+        collated = self._collated()
+        given = sorted({x.op for call in tops for x in call.inputs if x.op is not None and x.op in collated})
+        batch = set(given)
+        for index in sorted(collated, reverse=True):
+            if index in batch:
+                batch.update(x.op for x in self.facts.ops[index].inputs if x.op is not None)
         for index in self.shown.ops:
             call = self._caller(self.facts.ops[index].call)
             if index not in batch:
@@ -99,10 +102,22 @@ class Grouping:
         if not batch:
             return []
         ops = sorted(batch)
-        first = self.facts.ops[next((op for op in ops if is_float(self.facts.ops[op].dtype)), ops[0])]
+        # A scalar, such as the Trainer's num_items_in_batch, is no batch.
+        first = max((self.facts.ops[op] for op in given), key=lambda op: (bool(op.shape), is_float(op.dtype)))
         row = Row("input", "batch", f"[{'×'.join(map(str, first.shape))}]", ops=ops, dtype=first.dtype)
         self.owner.update(dict.fromkeys(ops, row))
         return [row]
+
+    def _collated(self) -> set[int]:
+        """The data that came from outside, and what a loader or the Trainer stacked or counted from it."""
+        found = {index for index, op in enumerate(self.facts.ops) if op.name == "input"}
+        for index in self.shown.ops:
+            op = self.facts.ops[index]
+            if op.call is None and op.inputs and index not in self.describer.marked:
+                only_gathers = op.name == "stack" or not op.shape or not is_float(op.dtype)
+                if only_gathers and all(x.op in found and not x.requires_grad for x in op.inputs):
+                    found.add(index)
+        return found
 
     def _start(self, index: int, row: Row) -> Row:
         call = self.facts.calls[index]
