@@ -79,3 +79,10 @@ def test_a_config_that_cannot_be_read_changes_nothing(open_lab, pasted, said):
     screen.paste(pasted, "Read config")
     assert said in screen.text.partition("That can't be read")[2]
     assert lab.recipe == INCIDENT
+
+
+def test_a_fragment_with_another_architectures_targets_runs_and_says_so(open_lab):
+    lab, screen = open_lab()
+    screen.paste("LoraConfig(target_modules=['query_key_value'])", "Read config")
+    assert lab.trace.healthy
+    assert "tiny:mistral has no query_key_value" in screen.text

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from dtypescope.data.words import size
 from dtypescope.errors import DtypescopeError, LoadError
 from dtypescope.recipe import Recipe
-from dtypescope.recipe.configs.merging import NO_MODEL
 from dtypescope.result import Trace
 from dtypescope.runner import ModelTooBig, ModelUnreachable, Session, estimate
-from dtypescope.runner.stand_ins import moved_to, renamings
+from dtypescope.runner.stand_ins import fit_default_model, renamings
 
 LARGE_STEP = 4 * 2**30  # bytes; a fix search takes the step many times
 
@@ -19,10 +18,8 @@ def run_nearest(
     session: Session, recipe: Recipe, progress: Callable[[str], None], *, may_shrink: bool
 ) -> tuple[Trace, list[str]]:
     asked = recipe
-    said: list[str] = []
-    if _names_no_model(recipe):
-        recipe = moved_to(str(recipe.model), recipe)
-        said += renamings(asked, recipe)
+    recipe = fit_default_model(asked)
+    said = renamings(asked, recipe)
     if may_shrink and (peak := _peak(recipe)) > LARGE_STEP:
         recipe = recipe.replace(miniature=True)
         said.append(f"The real step needs about {size(peak)}, so a miniature stands in. --no-miniature runs it whole.")
@@ -56,11 +53,6 @@ def run_nearest(
         trace = Trace.of(trace, full_size_memory=estimate(asked.replace(miniature=True)))
         said.append(f"The memory is estimated for {asked.ranks} ranks under {asked.engine}, but a fix's for what ran.")
     return trace, said
-
-
-def _names_no_model(recipe: Recipe) -> bool:
-    origins = recipe.provenance.origins if recipe.provenance else ()
-    return any(origin.setting == "model" and origin.reason == NO_MODEL for origin in origins)
 
 
 def _peak(recipe: Recipe) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import ipywidgets as w
@@ -78,9 +79,14 @@ class Importer:
 
     def _read_configs(self, texts: dict[str, str]) -> None:
         from dtypescope.recipe.configs import read_text
+        from dtypescope.runner.stand_ins import fit_default_model, renamings
 
+        read = read_text(texts)
+        recipe = fit_default_model(read)
+        assert read.provenance is not None
+        provenance = replace(read.provenance, notes=(*read.provenance.notes, *renamings(read, recipe)))
         # No config names a card, so the one chosen here stays.
-        self._start(read_text(texts).replace(hardware=self._controls.recipe.hardware))
+        self._start(recipe.replace(hardware=self._controls.recipe.hardware, provenance=provenance))
 
     def _explain(self, log: str) -> None:
         self._status.progress("Reading the log")

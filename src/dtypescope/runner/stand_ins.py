@@ -10,6 +10,7 @@ import transformers
 
 from dtypescope.errors import RecipeError
 from dtypescope.recipe import Recipe
+from dtypescope.recipe.configs.merging import NO_MODEL
 from dtypescope.runner.miniature import build, tiny_config
 
 _MISTRAL = {"model_type": "mistral", "dtype": "bfloat16", "max_position_embeddings": 32768}
@@ -108,6 +109,12 @@ def moved_to(stand_in: str, recipe: Recipe) -> Recipe:
     return moved.replace(
         lora_targets=translated(recipe.lora_targets), modules_to_save=translated(recipe.modules_to_save)
     )
+
+
+def fit_default_model(recipe: Recipe) -> Recipe:
+    """Configs that name no model may name the modules of any architecture."""
+    origins = recipe.provenance.origins if recipe.provenance else ()
+    return moved_to(str(recipe.model), recipe) if any(origin.reason == NO_MODEL for origin in origins) else recipe
 
 
 def renamings(recipe: Recipe, moved: Recipe) -> list[str]:
