@@ -70,7 +70,7 @@ class FusedNorm(nn.Module):
         self.weight, self.eps = plain.weight, plain.variance_epsilon
 
     def forward(self, x: torch.Tensor) -> Any:
-        return FusedRMSNorm.apply(x, self.weight, self.eps)  # type: ignore[no-untyped-call]  # type: ignore[no-untyped-call]
+        return FusedRMSNorm.apply(x, self.weight, self.eps)  # type: ignore[no-untyped-call]
 
 
 def recipe() -> Recipe:
