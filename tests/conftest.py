@@ -15,6 +15,11 @@ def pytest_configure(config):
     torch.set_num_threads(1)  # the models are tiny, and test workers share the cores
 
 
+@pytest.fixture(autouse=True)
+def _mixed_precision_stays_in_its_test(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 writes it, and the next Trainer reads it
+
+
 def pytest_runtest_setup(item):
     import torch
 

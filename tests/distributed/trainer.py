@@ -27,7 +27,10 @@ def zero(stage):
 
 ENGINES = {
     "ddp": lambda: {"use_cpu": True},
-    "fsdp2": lambda: {"fsdp": "full_shard auto_wrap", "fsdp_config": {"version": 2, "activation_checkpointing": True}},
+    "fsdp2": lambda: {
+        "fsdp": "full_shard auto_wrap",
+        "fsdp_config": {"version": 2, "activation_checkpointing": True, "sync_module_states": False},
+    },
     "zero2": lambda: zero(2),
     "zero3": lambda: zero(3),
 }
@@ -37,7 +40,7 @@ ENGINES = {
 def on_gloo(engine):
     kind = DistributedType.MULTI_GPU if engine == "fsdp2" else DistributedType.MULTI_CPU
     with (
-        mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"),
+        mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu", FSDP_VERSION="2"),  # transformers 4 reads only this
         mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", kind)),
         mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True),
     ):

@@ -146,6 +146,10 @@ def test_agrees_with_fake_cuda_on_pytorchs_whole_operator_database():
                 calls.append((name, info.op, *as_dtype(inputs, [torch.float32], dtype)))
     compared, different, refused = compare_with_fake_cuda(calls, torch.float16)
     assert len(compared) > 900
+    for name in [name for name in different if "batch_norm" in name]:  # only a CUDA build of torch can compare these
+        emulated, on_cuda = different.pop(name)
+        emulated[1:3] = [torch.float32] * 2  # a documented gap: the mean and variance that it saves for backward
+        assert emulated == on_cuda
     assert {name.split()[0].rpartition(".")[0] for name in different} <= FAKE_TENSORS_CANT_TELL
     on_cuda = {f"{info.name}.{info.variant_test_name} {dtype}" for info in op_db for dtype in info.dtypesIfCUDA}
     assert [name for name in refused.keys() & on_cuda if not name.startswith(NO_HALF_KERNEL_ON_A_CPU)] == []

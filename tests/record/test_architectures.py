@@ -47,7 +47,8 @@ MODELS = {
     "swin": (
         "ForImageClassification",
         pictures,
-        {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_attention_heads": [1, 2], "window_size": 4},
+        {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "window_size": 4}
+        | dict.fromkeys(("num_heads", "num_attention_heads"), (1, 2)),
     ),
     "resnet": ("ForImageClassification", pictures, {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}),
     "convnext": ("ForImageClassification", pictures, {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}),
@@ -62,6 +63,7 @@ MODELS = {
     "whisper": ("ForSpeechSeq2Seq", spectra, {}),
     "wav2vec2": ("ForCTC", speech, WAVES | {"mask_time_length": 2}),
     "hubert": ("ForCTC", speech, WAVES | {"mask_time_length": 2, "layerdrop": 0.5, "num_hidden_layers": 4}),
+    "unispeech": ("ForCTC", speech, WAVES | {"mask_time_length": 2, "layerdrop": 0.999}),  # drops every layer
     "mixtral": ("ForCausalLM", kit.text_batch, EXPERTS | {"output_router_logits": True}),
     "qwen3_moe": ("ForCausalLM", kit.text_batch, EXPERTS),
     "olmoe": ("ForCausalLM", kit.text_batch, EXPERTS),

@@ -144,9 +144,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 ASK_THE_HUB = """
-import huggingface_hub.constants, dtypescope as ds
+import huggingface_hub.constants, huggingface_hub.utils, dtypescope as ds
 for name in ["org/gated-llama", "org/misspelt", "org/offline"]:
     huggingface_hub.constants.HF_HUB_OFFLINE = name == "org/offline"
+    getattr(huggingface_hub.utils, "reset_sessions", dict)()  # before 1.0, a session kept the old setting
     try:
         ds.run(name)
     except ds.DtypescopeError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import Literal, NamedTuple
 
 from dtypescope.data import Op, Operand, Param
@@ -133,15 +134,17 @@ class Breaks:
         return None
 
     def _idle(self, param: Param) -> Break | None:
-        """An expert that got no token, or a layer that was dropped at random, while its siblings trained."""
+        """An expert that got no token, or a layer that was dropped at random."""
         ev = self.ev
-        if _family(param.name) not in ev.analysis(_trained_families) or _family(param.name) == param.name:
+        if _family(param.name) == param.name:
             return None
         uses = ev.uses_of.get(param.name, [])
         if any(0 not in ev.ops[use].shape and ev.ops[use].cast is None for use in uses):
             return None
         container = re.split(r"[._]?\d+(?!.*\d)", param.name)[0]
         parent = next((name for name in lineage(container) if name in self.called), "")
+        if _family(param.name) not in ev.analysis(_trained_families):
+            return Break("idle", module=parent) if self._tosses_a_coin_for_each(container, parent) else None
         routes = any(
             op.name in _ROUTING and not (ev.facts.module_of(op.call) or "").startswith(f"{container}.")
             for call in ev.facts.calls
@@ -149,6 +152,12 @@ class Breaks:
             for op in ev.ops[call.first_op : call.end_op]
         )
         return Break("idle", module=parent) if routes or "expert" in param.name.lower() else None
+
+    def _tosses_a_coin_for_each(self, container: str, parent: str) -> bool:
+        """LayerDrop can drop every layer of a shallow model, and leave no sibling to go by."""
+        ev = self.ev
+        tosses = ev.analysis(_coin_tosses).get(parent)
+        return tosses is not None and tosses == sum(name.rpartition(".")[0] == container for name in ev.facts.modules)
 
     def _bypassed(self, param: Param) -> Break | None:
         ev = self.ev
@@ -200,3 +209,9 @@ def broken_by(ev: Evidence, *kinds: BreakKind) -> list[tuple[Param, Break]]:
     """Parameters that are meant to train, and whose gradient is absent for one of these reasons."""
     pairs = [(ev.facts.params[name], cause) for name, cause in ev.analysis(absent_gradients).items()]
     return [(param, cause) for param, cause in pairs if cause.kind in kinds and ev.meant_to_train(param)]
+
+
+def _coin_tosses(ev: Evidence) -> dict[str | None, int]:
+    """How many single random numbers each module draws in a call."""
+    by_call = Counter(op.call for _, op in ev.forward if op.name == "rand" and not op.shape)
+    return {ev.facts.module_of(call): count for call, count in by_call.items()}

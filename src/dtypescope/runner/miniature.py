@@ -46,6 +46,8 @@ def shrink(config: Any) -> Any:
     """A small copy of `config` with the same tying, attention grouping, layer kinds and use of experts."""
     settings = config.to_dict()
     settings.pop("quantization_config", None)  # it describes the checkpoint's weights, and a miniature has none
+    if settings.get("use_mamba_kernels"):  # they need CUDA and another package, and some versions won't fall back
+        settings["use_mamba_kernels"] = False
     with _explained(config.model_type, "its config refuses the smaller sizes"):
         small = type(config).from_dict(shrunk(settings))
     _try_out(small)
