@@ -80,7 +80,7 @@ def _assignments(frame: FrameType, names: set[str]) -> list[ast.expr]:
     if not names or frame.f_globals.get("__name__", "").startswith("torch."):
         return []
     lines = {line for *_, line in frame.f_code.co_lines()}
-    shared = set() if frame.f_locals is frame.f_globals else names - frame.f_locals.keys()
+    shared = set() if frame.f_locals is frame.f_globals else names.difference(frame.f_locals)
     found = [
         node.value
         for node in _nodes(frame.f_code.co_filename)
