@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import dtypescope
@@ -61,6 +62,22 @@ def with_dtypescope(work: Workload) -> object:
     return trace.findings
 
 
+class PassThrough(TorchDispatchMode):
+    """Sees every op and does nothing: the least that an op-level tracer in Python can cost."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func._op(*args, **(kwargs or {}))
+
+
+def with_empty_mode(work: Workload) -> None:
+    with PassThrough():
+        work.step()
+
+
 def with_sherlorch(work: Workload) -> object:
     import sherlorch
 
@@ -88,6 +105,7 @@ def with_torchlens(work: Workload) -> object:
 
 TOOLS: dict[str, Callable[[Workload], object]] = {
     "plain": Workload.step,
+    "an empty mode": with_empty_mode,
     "dtypescope": with_dtypescope,
     "sherlorch": with_sherlorch,
     "DebugMode": with_debug_mode,

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -16,8 +18,12 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _mixed_precision_stays_in_its_test(monkeypatch):
+def _accelerates_settings_stay_in_their_test(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 writes it, and the next Trainer reads it
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,6 @@ import torch
 import transformers
 import trl
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
@@ -19,13 +18,6 @@ from tests.frameworks.trainers import ARGUMENTS, logged, make_trainer
 from tests.record.helpers import alarms, run_both_ways
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate_state():
-    AcceleratorState._reset_state(True)
-    yield
-    AcceleratorState._reset_state(True)
 
 
 def kinds(trace):

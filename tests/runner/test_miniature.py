@@ -4,7 +4,9 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dtypescope import Recipe
 from dtypescope.errors import RecipeError
+from dtypescope.runner.batch import seeded_batch
 from dtypescope.runner.miniature import build, shrink, tiny_config
 
 COMMON = ["mistral", "gpt2", "t5", "bart", "gemma2", "mixtral", "deepseek_v3"]
@@ -17,8 +19,12 @@ def kinds(model):
 
 @pytest.mark.parametrize("model_type", [*COMMON, *(pytest.param(name, marks=pytest.mark.slow) for name in UNUSUAL)])
 def test_trains_and_has_every_kind_of_module(model_type):
-    model, tokens = build(tiny_config(model_type)).train(), torch.arange(3, 35).unsqueeze(0)
-    model(input_ids=tokens, labels=tokens).loss.backward()
+    if transformers.__version__ == "5.0.0" and model_type in ("phi", "zamba2"):
+        with pytest.raises(RecipeError, match="can't be built"):
+            tiny_config(model_type)
+        pytest.xfail("transformers 5.0.0 can't build this type at any size")
+    model = build(tiny_config(model_type)).train()
+    model(**seeded_batch(model.config, "causal-lm", Recipe(seq_len=32))).loss.backward()
     assert model.get_input_embeddings().weight.grad.abs().sum() > 0
     assert sum(weight.numel() for weight in model.parameters()) < 3_000_000
     with torch.device("meta"):

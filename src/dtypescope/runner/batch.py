@@ -11,6 +11,7 @@ import transformers
 from dtypescope.errors import RecipeError
 from dtypescope.recipe import Recipe
 from dtypescope.runner.blueprint import Blueprint
+from dtypescope.runner.miniature import needs_token_types
 from dtypescope.runner.refusals import is_stand_in
 
 BUILT_IN_TEXT = (
@@ -81,7 +82,8 @@ def _labelled(tokens: torch.Tensor, config: Any, task: str) -> dict[str, torch.T
         labels = torch.arange(len(tokens)) % config.num_labels
     else:
         labels = torch.ones(len(tokens), config.num_labels)
-    return {"input_ids": tokens, "labels": labels}
+    extras = {"token_type_ids": torch.zeros_like(tokens)} if needs_token_types(config) else {}
+    return {"input_ids": tokens, "labels": labels, **extras}
 
 
 def _holds_tokenizer(folder: Path) -> bool:

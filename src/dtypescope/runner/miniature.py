@@ -62,6 +62,11 @@ def model_class(config: Any) -> Any:
     return next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
 
 
+def needs_token_types(config: Any) -> bool:
+    """Some versions refuse to train this model unless it is told that no token is part of an image."""
+    return bool(config.model_type == "gemma3")
+
+
 def build(config: Any) -> Any:
     """A model with random weights. Composite configs are narrowed to their text part, as the Auto classes do."""
     kind = model_class(config)
@@ -108,7 +113,8 @@ def _try_out(config: Any) -> None:
             model, tokens = build(config).train(), torch.arange(3, 35).unsqueeze(0)
             labels = None if "Classification" in type(model).__name__ else tokens
             model.config.use_cache = False
-            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=labels)
+            extras = {"token_type_ids": torch.zeros_like(tokens)} if needs_token_types(config) else {}
+            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=labels, **extras)
 
 
 @contextmanager

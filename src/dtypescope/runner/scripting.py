@@ -19,6 +19,7 @@ from dtypescope.runner.code_text import Script, call, comment
 from dtypescope.runner.custom import build_custom, quantised_layers
 from dtypescope.runner.launch import script as engine_script
 from dtypescope.runner.manners import undisturbed
+from dtypescope.runner.miniature import needs_token_types
 from dtypescope.runner.refusals import explained, is_stand_in
 
 _OPTIMIZERS = {
@@ -205,6 +206,8 @@ def _batch(out: Script, recipe: Recipe, plan: Blueprint, config: Any, *, has_tok
         made = f"torch.arange({rows}) % {count}" if batch.has_classes(config) else f"torch.ones({rows}, {count})"
         lines.append(f"labels = {made}")
     out.add(*lines, f"batch = {{'input_ids': tokens.to(device), 'labels': {labels}.to(device)}}")
+    if needs_token_types(config):
+        out.add("batch['token_type_ids'] = torch.zeros_like(batch['input_ids'])")
 
 
 def _custom_batch(out: Script, recipe: Recipe, custom: CustomModel) -> str:
