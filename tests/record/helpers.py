@@ -37,6 +37,7 @@ def footprint(model):
         torch.set_grad_enabled,
         torch.amp.GradScaler,
         torch.optim.Optimizer,
+        torch.autograd.Function,
         torch.autograd.function._SingleLevelFunction,
         torch.autograd.function.BackwardCFunction,
         torch.utils.checkpoint._checkpoint_hook,

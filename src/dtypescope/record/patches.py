@@ -50,6 +50,11 @@ class Patches:
 
         self._install(patch, observer, classmethod(self._wrap(patch, original)))
 
+    def observe_staticmethod(self, owner: Any, name: str, observer: Observer) -> None:
+        patch = _Patch(owner, name)
+        original = getattr(owner, name)
+        self._install(patch, observer, staticmethod(functools.wraps(original)(self._wrap(patch, original))))
+
     def undo(self) -> None:
         while self._patches:
             patch = self._patches[-1]

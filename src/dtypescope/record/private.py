@@ -34,7 +34,9 @@ current_graph_task = _need("torch", "_C._current_graph_task_id")
 next_sequence_number = _need("torch", "_C._autograd._get_sequence_nr")
 storage_id = _need("torch", "_C._storage_id")
 plain_torch_function = _need("torch", "_C._disabled_torch_function_impl")
-FunctionBase = _need("torch.autograd.function", "_SingleLevelFunction")  # aliases of Function.apply pass through it
+# Up to torch 2.13 every `Function.apply`, under an alias too, passes through a base class. Later it is C++ throughout.
+APPLY_IS_NATIVE = not isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
+FunctionBase = _need("torch.autograd.function", "Function" if APPLY_IS_NATIVE else "_SingleLevelFunction")
 FunctionBackward = _need("torch.autograd.function", "BackwardCFunction")
 CheckpointHook = _need("torch.utils.checkpoint", "_checkpoint_hook")
 RecomputeHook = _need("torch.utils.checkpoint", "_recomputation_hook")
@@ -63,6 +65,11 @@ def is_composite(op: Any) -> bool:
 def sequence_number(node: Any) -> int:
     number: int = node._sequence_nr()
     return number
+
+
+def function_of(context: Any) -> Any:
+    """The custom Function that this `ctx` belongs to."""
+    return context._forward_cls
 
 
 def autocast_settings(context: Any) -> tuple[str, torch.dtype | None]:

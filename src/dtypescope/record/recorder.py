@@ -19,6 +19,7 @@ from dtypescope.record.calls import COMPILED, CallObserver
 from dtypescope.record.catalogue import unwrap
 from dtypescope.record.dispatch import OpRecorder
 from dtypescope.record.engines import EngineObserver, without_gathers
+from dtypescope.record.functions import FunctionObservers
 from dtypescope.record.gradients import Gradients
 from dtypescope.record.interrupts import interrupts_deferred
 from dtypescope.record.loop import LoopObservers
@@ -79,7 +80,7 @@ class _Session:
         self.updates, self.on_detach = updates, on_detach
         self.tape = tape = Tape(model)
         self.ops, self.gradients = OpRecorder(tape), Gradients(tape)
-        self.regions = RegionObservers(tape, self.ops)
+        self.regions = RegionObservers(tape)
         self.calls = CallObserver(tape, self._before_pass)
         self.loop = LoopObservers(tape, self.ops, self.gradients, self._before_backward)
         self.engines = EngineObserver(tape, self.gradients, self.loop)
@@ -106,6 +107,7 @@ class _Session:
         if not self.engines.waiting:
             self.tape.catalogue.refresh()
         self.regions.install(patches)
+        FunctionObservers(self.tape, self.ops).install(patches)
         self.calls.install(patches)
         self.loop.install(patches, self.cleanup)
         if "torch._dynamo" in sys.modules:

@@ -1,4 +1,4 @@
-"""Observers for autocast, grad modes, checkpoints and custom autograd Functions."""
+"""Observers for autocast, grad modes and non-reentrant checkpoints."""
 
 from __future__ import annotations
 
@@ -9,22 +9,19 @@ import torch
 
 from dtypescope.data import Phase
 from dtypescope.record import private
-from dtypescope.record.dispatch import OpRecorder
 from dtypescope.record.frameworks import autocast_setting
 from dtypescope.record.patches import Observation, Patches
 from dtypescope.record.readings import DTYPE_NAMES
-from dtypescope.record.tape import Tape, tensors_in
-from dtypescope.record.wrappers import unhooked_parameters
+from dtypescope.record.tape import Tape
 
 _BEFORE_THE_TRACE = {"source": None, "user_source": None}
 
 
 class RegionObservers:
-    def __init__(self, tape: Tape, ops: OpRecorder) -> None:
-        self.tape, self.ops = tape, ops
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
         self.device_type: str | None = None  # the model's, once known; another device's autocast does nothing to it
         self._entered: dict[int, list[int]] = {}  # a context manager's id to its open regions
-        self._checkpoints: dict[int, int] = {}  # a reentrant checkpoint's sequence number to its region
         self._frames: dict[int, int] = {}  # the id of a non-reentrant checkpoint's frame to its region
         self._latest_frame = 0
         self._interrupted: list[int | None] = []
@@ -44,8 +41,6 @@ class RegionObservers:
             patches.observe(hook, "__init__", self._make_hook)
         for method in ("__init__", "__call__", "__enter__", "__exit__"):  # no_grad goes through these too
             patches.observe(torch.set_grad_enabled, method, self._switch_grad_mode)
-        patches.observe_classmethod(private.FunctionBase, "apply", self._function)
-        patches.observe(private.FunctionBackward, "apply", self._function_backward)
         self._open_earlier_regions()
 
     def _open_earlier_regions(self) -> None:
@@ -136,50 +131,3 @@ class RegionObservers:
             yield from self._leave(args, kwargs)
         finally:
             self.tape.phase = self._phases.pop()
-
-    def _function(self, args: Any, kwargs: Any) -> Observation:
-        tape, function = self.tape, args[0]
-        if not tape.recording:
-            return
-        number, depth = private.next_sequence_number(), len(tape.open_regions)
-        inputs = tape.operands([arg for arg in (*args[1:], *kwargs.values()) if isinstance(arg, torch.Tensor)])
-        # DeepSpeed, Unsloth and LLaMA-Factory have reentrant checkpoints of their own.
-        is_checkpoint = "checkpoint" in function.__name__.lower()
-        if is_checkpoint:
-            region = self._checkpoints[number] = tape.open_region("checkpoint", "reentrant", inputs=inputs)
-        else:
-            unhooked = unhooked_parameters(tape, (*args[1:], *kwargs.values()))
-            region = tape.open_region("function", function.__name__, inputs=inputs, unhooked=unhooked)
-        result, error = yield
-        try:
-            if error is not None:
-                tape.saw(error)
-            elif not is_checkpoint and (outputs := tensors_in(result)):
-                self._record_result(f"{function.__name__}.apply", region, outputs, number)
-        finally:
-            tape.close_regions_from(depth)
-
-    def _record_result(self, name: str, region: int, outputs: list[torch.Tensor], number: int) -> None:
-        """A fused kernel fills its output unseen, so the Function itself links its inputs to its outputs."""
-        tape = self.tape
-        inputs = tape.regions[region].inputs + tape.operands(outputs)
-        with private.without_torch_function():
-            op = tape.add_made_up_op(name, inputs, outputs[0], tape.regions[region].source)
-            for output in outputs:
-                block = tape.storages.find(output)
-                if block is not None and block.name is None:
-                    block.op, block.cut = op, None
-        (self.ops.recompute_nodes if tape.phase == "recompute" else self.ops.forward_nodes)[number] = op
-
-    def _function_backward(self, args: Any, kwargs: Any) -> Observation:
-        tape = self.tape
-        if "checkpoint" not in type(args[0]).__name__.lower():
-            return
-        phase, depth = tape.phase, len(tape.open_regions)
-        tape.phase = "recompute"
-        tape.open_region("recompute", "reentrant", repeats=self._checkpoints.get(private.sequence_number(args[0])))
-        _, error = yield
-        if error is not None:
-            tape.saw(error)
-        tape.close_regions_from(depth)
-        tape.phase = phase

@@ -238,8 +238,8 @@ def where_hides_a_negative_power(fixed):
 
 @fault("nan-in-backward")
 def angle_of_a_saturated_cosine(fixed):
-    """A pose loss clamps to [-1, 1] where the prediction is exactly 1, and acos has no slope there."""
+    """A pose loss meets a prediction of exactly 1, and acos has no slope there."""
     model, x = chain(pose=nn.Linear(8, 3), bound=nn.Tanh()), torch.randn(16, 8)
     x[0] *= 1000
-    limit = 1 - 1e-6 if fixed else 1.0
-    return train(model, lambda: model(x).clamp(-limit, limit).acos().mean(), kit.sgd(model))
+    inside = nn.Hardtanh(1e-6 - 1, 1 - 1e-6) if fixed else nn.Identity()
+    return train(model, lambda: inside(model(x)).acos().mean(), kit.sgd(model))
